@@ -1,0 +1,53 @@
+"""A trainer on Hugging Face Accelerate, for one GPU or many."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accel_trainer.callbacks import Callback as Callback
+    from accel_trainer.checkpoint.manager import Checkpoints as Checkpoints
+    from accel_trainer.config.schema import TrainerConfig as TrainerConfig
+    from accel_trainer.config.targets import instantiate as instantiate
+    from accel_trainer.errors import AccelTrainerError as AccelTrainerError
+    from accel_trainer.hub.auth import login as login
+    from accel_trainer.optimization.ema import EMA as EMA
+    from accel_trainer.precision import resolve_dtype as resolve_dtype
+    from accel_trainer.profiler import Profiler as Profiler
+    from accel_trainer.runs.configuration import load_config as load_config
+    from accel_trainer.runs.weights import load_weights as load_weights
+    from accel_trainer.seeding import set_seed as set_seed
+    from accel_trainer.state import TrainState as TrainState
+    from accel_trainer.tracking.tracker import Tracker as Tracker
+    from accel_trainer.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers without waiting for torch.
+_HOMES = {
+    "AccelTrainerError": "errors",
+    "Callback": "callbacks",
+    "Checkpoints": "checkpoint.manager",
+    "EMA": "optimization.ema",
+    "Profiler": "profiler",
+    "Tracker": "tracking.tracker",
+    "TrainState": "state",
+    "Trainer": "trainer",
+    "TrainerConfig": "config.schema",
+    "instantiate": "config.targets",
+    "load_config": "runs.configuration",
+    "load_weights": "runs.weights",
+    "login": "hub.auth",
+    "resolve_dtype": "precision",
+    "set_seed": "seeding",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

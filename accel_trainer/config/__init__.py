@@ -1,0 +1,1 @@
+"""The settings: their schema, and how text becomes them."""

@@ -1,0 +1,106 @@
+"""Who this process is, and how the processes agree. Everything here also works with no process group.
+
+Agreement goes through gloo even on GPUs: reading the result of an NCCL collective would stall the device.
+"""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from accel_trainer.errors import AccelTrainerError
+
+T = TypeVar("T")
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def rank() -> int:
+    """Before the process group exists, this is what the launcher announced."""
+    return dist.get_rank() if has_group() else int(os.environ.get("RANK", 0))
+
+
+def local_rank() -> int:
+    return max(int(os.environ.get("LOCAL_RANK", 0)), 0)
+
+
+def world_size() -> int:
+    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def wants_cpu() -> bool:
+    asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+    return asked or torch.accelerator.current_accelerator(check_available=True) is None
+
+
+def device() -> torch.device:
+    """The device that this process trains on."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or wants_cpu():
+        return torch.device("cpu")
+    return torch.device(kind.type, local_rank() % torch.accelerator.device_count())
+
+
+@lru_cache(maxsize=1)
+def _host_group_beside(world: Any) -> Any:
+    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def _host_group() -> Any:
+    return _host_group_beside(dist.group.WORLD)
+
+
+def barrier() -> None:
+    if has_group():
+        dist.barrier(_host_group())
+
+
+def maximum(values: list[int]) -> list[int]:
+    """The largest of each value over the processes. Cheap enough for every step."""
+    if not has_group():
+        return values
+    tensor = torch.tensor(values, device="cpu")
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _host_group())
+    return tensor.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every process's host-side value, in rank order, on every process."""
+    if not has_group():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, _host_group())
+    return values
+
+
+def on_all(work: Callable[[], T]) -> list[T]:
+    """Run `work` on every process and gather the results. If it fails on one, it raises on all."""
+    try:
+        result = work()
+    except Exception as error:
+        gather((None, error if isinstance(error, AccelTrainerError) else _failed_elsewhere(error)))
+        raise
+    outcomes: list[tuple[T, Exception | None]] = gather((result, None))
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
+    return [result for result, _ in outcomes]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Run `work` on the main process alone. Every process gets its result, or its error."""
+    results: list[Any] = on_all(work if is_main() or not has_group() else lambda: None)
+    return results[0]
+
+
+def _failed_elsewhere(error: Exception) -> AccelTrainerError:
+    return AccelTrainerError(f"process {rank()} failed with {type(error).__name__}: {error}")

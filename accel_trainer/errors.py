@@ -1,0 +1,47 @@
+"""The errors that a user can mend."""
+
+import sys
+from types import TracebackType
+
+
+class AccelTrainerError(Exception):
+    """The base of every error that a user can mend. Its message names the cause and the cure."""
+
+
+class ConfigError(AccelTrainerError, ValueError):
+    """A setting or an argument is wrong, or cannot be honoured here."""
+
+
+class DataError(AccelTrainerError, ValueError):
+    """A dataset, a batch or an input file cannot be used."""
+
+
+class TrainingError(AccelTrainerError):
+    """A step or an evaluation cannot go on."""
+
+
+class CheckpointError(AccelTrainerError):
+    """A checkpoint cannot be written, found or restored."""
+
+
+class RunError(AccelTrainerError):
+    """A run's folder cannot be made, found or locked."""
+
+
+class HubError(AccelTrainerError):
+    """The Hugging Face Hub refused a request or did not answer."""
+
+
+def shorten_uncaught_errors() -> None:
+    """Print our own uncaught errors as their message alone. All other errors keep their traceback."""
+    previous = sys.excepthook
+    if getattr(previous, "__module__", None) == __name__:
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, AccelTrainerError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            previous(kind, error, traceback)
+
+    sys.excepthook = hook

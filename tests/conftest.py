@@ -1,0 +1,29 @@
+import os
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """Each test has its own folder, environment and Accelerate state, and runs on the CPU unless marked `gpu`."""
+    environment = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    os.environ.pop("OUTPUT_DIR", None)
+    if not request.node.get_closest_marker("gpu"):
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.clear()
+    os.environ.update(environment)
