@@ -1,0 +1,67 @@
+"""What the live view shows. It has the same size after ten steps and after ten million."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from accel_trainer.tracking.curves import Curve
+from accel_trainer.tracking.formatting import format_duration
+from accel_trainer.tracking.means import RunningMean
+
+
+@dataclass
+class Board:
+    """All but `gauges` and `status` is keyed by label. The training thread writes `positions` while another draws."""
+
+    title: str = ""
+    status: str = ""
+    positions: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # (completed, total)
+    means: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    gauges: dict[str, float] = field(default_factory=dict)
+    _first_seen: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def add(self, label: str, key: str, value: float, weight: float = 1.0) -> None:
+        means = self.means.setdefault(label, {})
+        if key not in means:
+            means[key] = RunningMean()
+        means[key].update(value, weight)
+        if key == "loss":
+            if label not in self.curves:
+                self.curves[label] = Curve()
+            self.curves[label].add(value)
+
+    def reset_means(self, label: str) -> None:
+        for mean in self.means.get(label, {}).values():
+            mean.load_state_dict(RunningMean(latest=mean.latest).state_dict())
+
+    def remove_bar(self, label: str) -> None:
+        self.positions.pop(label, None)
+        self._first_seen.pop(label, None)
+
+    def remove_bars(self, keep: str | None = None) -> None:
+        for label in list(self.positions):
+            if label != keep:
+                self.remove_bar(label)
+
+    def time_left(self, label: str, completed: int, total: int | None) -> str:
+        """From the pace since the label was first seen, which leaves out start-up and the steps before a resume."""
+        now = time.monotonic()
+        since, start = self._first_seen.setdefault(label, (now, completed))
+        if start == 0:
+            self._first_seen[label] = now, completed
+        if start == 0 or total is None or not start < completed < total or now - since < 0.25:
+            return ""
+        return f"{format_duration((now - since) / (completed - start) * (total - completed))} left"
+
+    def heading(self, label: str, completed: int, total: int | None) -> str:
+        """As in `train 120/500 (0:42 left)`."""
+        left = self.time_left(label, completed, total)
+        return f"{label} {fraction(completed, total)}" + (f" ({left})" if left else "")
+
+    def latest(self, label: str) -> Mapping[str, float]:
+        return {key: mean.latest for key, mean in list(self.means.get(label, {}).items())}
+
+
+def fraction(completed: int, total: int | None) -> str:
+    return str(completed) if total is None else f"{completed}/{total}"

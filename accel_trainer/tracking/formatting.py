@@ -1,0 +1,35 @@
+"""Numbers as people read them."""
+
+import math
+from collections.abc import Mapping
+
+
+def format_count(count: float) -> str:
+    """950, 12.5K, 1.2M, 3.4B."""
+    if abs(round(count)) < 1000:
+        return str(round(count))
+    for unit in "KMB":
+        count /= 1000
+        if abs(round(count, 1)) < 1000:
+            return f"{count:.1f}{unit}"
+    return f"{count / 1000:.1f}T"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def format_metric(key: str, value: float) -> str:
+    if not math.isfinite(value):
+        return str(value)
+    if key.endswith("_share"):
+        return f"{value:.1%}"
+    if key.endswith("_per_s") and value >= 1000:
+        return format_count(value)
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.5g}"
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join([f"{key} {format_metric(key, value)}" for key, value in metrics.items()])

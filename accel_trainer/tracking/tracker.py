@@ -1,0 +1,244 @@
+"""The Tracker: progress, means and history for any loop."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import wraps
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar
+
+import numpy as np
+import torch
+from rich.console import Group, RenderableType
+from rich.protocol import is_renderable
+
+from accel_trainer import distributed
+from accel_trainer.errors import ConfigError
+from accel_trainer.tracking import media
+from accel_trainer.tracking.board import Board
+from accel_trainer.tracking.curves import Curve
+from accel_trainer.tracking.formatting import format_metric, format_metrics
+from accel_trainer.tracking.means import RunningMean, finite_or_none, merge_reports, nan_if_none
+from accel_trainer.tracking.output import Output
+from accel_trainer.tracking.view import summary
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LINE_SECONDS = 5  # between a label's lines of progress
+
+
+class Tracker:
+    """Follows the functions of a loop. Every process makes one; only the main one prints, draws and writes.
+
+    The caller sets `step`, under which values are recorded. Inside `with tracker:` the live view is drawn.
+    """
+
+    def __init__(
+        self, writer: "SummaryWriter | None" = None, log_file: str | Path | None = None, step: int = 0
+    ) -> None:
+        self.writer = writer
+        self.step = step
+        self.metrics: dict[str, dict[str, RunningMean]] = {}
+        self.history: dict[str, dict[str, list[tuple[int, float]]]] = {}
+        self.board = Board()
+        self.output = Output(self.board, None if log_file is None else Path(log_file).absolute())
+
+    def __enter__(self) -> Self:
+        self.output.open()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.output.close()
+        if self.writer is not None:
+            self.writer.flush()
+
+    def track(self, label: str, length: int | None, completed: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
+        """Decorate a step function that returns a dict. Every process must call it equally often.
+
+        Each scalar is averaged over the processes that returned it, by the dict's "weight" if it has one, and comes
+        back as a float. Other entries pass through.
+        """
+        self.board.positions[label] = completed, length
+        self.board.means[label] = self.metrics.setdefault(label, {})
+        last_line = -math.inf
+
+        def decorate(function: Callable[P, T]) -> Callable[P, T]:
+            @wraps(function)
+            def tracked(*args: P.args, **kwargs: P.kwargs) -> Any:
+                nonlocal last_line
+                output = function(*args, **kwargs)
+                means = merge_reports(distributed.gather(_scalars(output)))
+                for key, (value, weight) in means.items():
+                    self.board.add(label, key, value, weight)
+                values = {key: value for key, (value, _) in means.items()}
+                done = self.board.positions.get(label, (0, length))[0] + 1
+                self.board.positions[label] = done, length
+                if self.output.is_main and (done == length or time.monotonic() - last_line > LINE_SECONDS):
+                    last_line = time.monotonic()
+                    line = f"{self.board.heading(label, done, length)}  {format_metrics(values)}"
+                    self.output.background.submit(self.output.add_progress_line, line)
+                self.output.background.check()
+                return {**output, **values} if isinstance(output, Mapping) else output
+
+            return tracked
+
+        return decorate
+
+    def log(
+        self, label: str, value_type: Literal["value", "mean"] = "value", history: bool = True
+    ) -> Callable[[Callable[P, T]], Callable[P, T]]:
+        """Decorate a function: after each call, the label's latest values or its means are recorded under `step`."""
+        _check_choice("value_type", value_type, "value", "mean")
+
+        def decorate(function: Callable[P, T]) -> Callable[P, T]:
+            @wraps(function)
+            def logged(*args: P.args, **kwargs: P.kwargs) -> T:
+                output = function(*args, **kwargs)
+                for key, mean in self._tracked(label).items():
+                    if mean.count or mean.nonfinite:
+                        self._record(label, key, mean.latest if value_type == "value" else mean.mean, history)
+                return output
+
+            return logged
+
+        return decorate
+
+    def done(self, label: str, title: str = "") -> dict[str, float]:
+        """Print and return the label's means, then reset them and its progress. Other labels go on."""
+        metrics = {key: mean for key, mean in self._tracked(label).items() if mean.count or mean.nonfinite}
+        means = {key: mean.mean for key, mean in metrics.items()}
+        rows = [(key, format_metric(key, m.latest), format_metric(key, m.mean)) for key, m in metrics.items()]
+        left_out = ", ".join(f"{mean.nonfinite} of {key}" for key, mean in metrics.items() if mean.nonfinite)
+        self.print(summary(title or label, (label, "latest", "mean"), rows, left_out and f"not finite: {left_out}"))
+        _, length = self.board.positions.get(label, (0, None))
+        self.board.remove_bar(label)
+        self.board.positions[label] = 0, length
+        self.board.reset_means(label)
+        return means
+
+    def is_best(self, label: str, key: str, mode: Literal["min", "max"] = "min") -> bool:
+        """Whether the newest value in the history beats all before it. A tie does not, and NaN never does.
+
+        The processes hold the same history, so they agree without waiting for each other.
+        """
+        _check_choice("mode", mode, "min", "max")
+        if key not in self.history.get(label, {}):
+            known = ", ".join(f"{name}/{of}" for of, series in self.history.items() for name in series) or "nothing"
+            raise ConfigError(f"the history has no {key}/{label}, only {known}; record it with `log({label!r}, ...)`")
+        sign = 1 if mode == "min" else -1
+        *earlier, newest = (sign * value for _, value in self.history[label][key])
+        return math.isfinite(newest) and all(newest < value for value in earlier if math.isfinite(value))
+
+    def print(self, *objects: object) -> None:
+        """Write to the screen and the log file. Strings are never read as markup; Rich renderables are drawn."""
+        drawn: list[RenderableType] = [o if is_renderable(o) else str(o) for o in objects]  # type: ignore[misc]
+        texts = [part for part in drawn if isinstance(part, str)]
+        self.output.say(" ".join(texts) if len(texts) == len(drawn) else Group(*drawn))
+        self.output.background.check()
+
+    def log_images(
+        self,
+        tag: str,
+        images: torch.Tensor,
+        *,
+        columns: int | None = None,
+        value_range: media.Range = None,
+        path: str | Path | None = None,
+    ) -> None:
+        """Send a grid of (batch, channels, height, width) to TensorBoard, and to `path` if given."""
+        if not self._has_place_for(tag, path):
+            return
+        if path is not None:
+            media.save_image_grid(images, path, columns, value_range)
+        if self.writer is not None:
+            self.writer.add_image(tag, media.image_grid(images, columns, value_range), self.step, dataformats="HWC")
+            self.writer.flush()
+
+    def log_videos(
+        self,
+        tag: str,
+        videos: torch.Tensor,
+        *,
+        columns: int | None = None,
+        value_range: media.Range = None,
+        fps: float = 8,
+        path: str | Path | None = None,
+    ) -> None:
+        """Send a grid of (batch, channels, time, height, width) to TensorBoard, and to a .gif or .mp4 `path`."""
+        if not self._has_place_for(tag, path):
+            return
+        if path is not None:
+            media.save_video_grid(videos, path, columns, value_range, fps)
+        if self.writer is not None:
+            from accel_trainer.tracking.events import add_gif
+
+            frames = media.video_grid(videos, columns, value_range)
+            add_gif(self.writer, tag, media.encode_gif(frames, fps), frames, self.step)
+            self.writer.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Fit for strict JSON: a value that is not finite is stored as None, and comes back as NaN."""
+        self.output.background.drain()
+        return {
+            "step": int(self.step),
+            "metrics": _map_leaves(RunningMean.state_dict, self.metrics),
+            "history": _map_leaves(lambda series: [[step, finite_or_none(v)] for step, v in series], self.history),
+            "curves": {label: asdict(curve) for label, curve in self.board.curves.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.output.background.drain()
+        self.step = state["step"]
+        self.history = _map_leaves(lambda series: [(step, nan_if_none(v)) for step, v in series], state["history"])
+        self.metrics = {label: {} for label in self.metrics} | _map_leaves(_restored_mean, state["metrics"])
+        self.board.means = dict(self.metrics)
+        self.board.curves = {
+            label: Curve(**{**curve, "points": list(curve["points"])}) for label, curve in state["curves"].items()
+        }
+
+    def _tracked(self, label: str) -> dict[str, RunningMean]:
+        if label not in self.metrics:
+            raise ConfigError(f"nothing is tracked as {label!r}; decorate a function with `track({label!r}, length)`")
+        return self.metrics[label]
+
+    def _record(self, label: str, key: str, value: float, history: bool) -> None:
+        if self.writer is not None and self.output.is_main:
+            self.writer.add_scalar(f"{key}/{label}", value, self.step)
+        if history:
+            self.history.setdefault(label, {}).setdefault(key, []).append((int(self.step), value))
+
+    def _has_place_for(self, tag: str, path: str | Path | None) -> bool:
+        if self.output.is_main and self.writer is None and path is None:
+            raise ConfigError(f"the pictures {tag!r} have nowhere to go: pass `path`, or turn TensorBoard on")
+        return self.output.is_main
+
+
+def _scalars(output: object) -> dict[str, float]:
+    scalars = {}
+    for key, value in output.items() if isinstance(output, Mapping) else ():
+        if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1:
+            value = value.item()
+        if isinstance(value, Real):
+            scalars[str(key)] = float(value)
+    return scalars
+
+
+def _restored_mean(state: Mapping[str, Any]) -> RunningMean:
+    mean = RunningMean()
+    mean.load_state_dict(state)
+    return mean
+
+
+def _map_leaves(convert: Callable[[Any], T], labels: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, T]]:
+    return {label: {key: convert(leaf) for key, leaf in leaves.items()} for label, leaves in labels.items()}
+
+
+def _check_choice(name: str, given: str, *choices: str) -> None:
+    if given not in choices:
+        raise ConfigError(f"{name} must be {' or '.join(map(repr, choices))}, not {given!r}")
