@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: logging in, pushing in the background, and downloading."""

@@ -1,0 +1,102 @@
+"""The model card."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+
+from accel_trainer.hub.privacy import names_local_path
+from accel_trainer.hub.record import Record, Weights
+
+# A list of what may be shown, since a user's own sections can hold anything.
+_MAIN_SETTINGS = re.compile(
+    r"seed|precision|train\.(max_steps|max_epochs|grad_clip)|data\.batch_(size|tokens)|eval\.(metric|mode)"
+    r"|optimizer\.(target|params\.(lr|betas|eps|momentum|weight_decay))|schedule\.(name|warmup_steps|total_steps)"
+)
+_NO_RESULTS = {"step", "split", "time", "lr", "epoch", "data_wait_share", "padding_share", "memory_gb"}
+_PUBLISHED_E1 = re.compile(r"E1-(150|300|600)m", re.IGNORECASE)
+
+E1_LICENCE_NOTE = (
+    "Profluent's published E1 weights have their own licence, with attribution terms, which also concerns models "
+    "fine-tuned from them. Read it at https://huggingface.co/{base} before you share or use this model."
+)
+
+
+def published_e1_base(settings: Mapping[str, Any]) -> str | None:
+    """The published E1 model that the run started from, also when it was read from a folder of that name."""
+    for key, value in settings.items():
+        if key.endswith(("pretrained", "init_from")) and (match := _PUBLISHED_E1.search(str(value))):
+            return f"Profluent-Bio/E1-{match[1]}m"
+    return None
+
+
+def licence_note(settings: Mapping[str, Any], architecture: str | None = None) -> str | None:
+    if base := published_e1_base(settings):
+        return f"This model was fine-tuned from Profluent-E1 ({base}). {E1_LICENCE_NOTE.format(base=base)}"
+    started_from_weights = any(value for key, value in settings.items() if key.endswith(("pretrained", "init_from")))
+    if started_from_weights and (architecture or "").startswith("E1"):
+        note = E1_LICENCE_NOTE.format(base="Profluent-Bio")
+        return f"This model was fine-tuned from weights in E1's format, which may derive from Profluent-E1. {note}"
+    return None
+
+
+def results_at(records: Iterable[Mapping[str, Any]], step: int) -> dict[tuple[str, str], tuple[int, float]]:
+    """For each split and metric, its last step and finite value up to `step`."""
+    results = {}
+    for record in records:
+        if record["step"] <= step:
+            for name, value in record.items():
+                is_result = name not in _NO_RESULTS and not name.endswith("_per_s")
+                if is_result and isinstance(value, int | float) and math.isfinite(value):
+                    results[record["split"], name] = record["step"], value
+    return results
+
+
+def write_card(
+    repo_id: str, record: Record, settings: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]]
+) -> bytes:
+    weights = record.weights
+    assert weights is not None
+    metadata: dict[str, Any] = {"library_name": weights.library, "tags": ["accel-trainer"]}
+    if base := published_e1_base(settings):
+        metadata["base_model"] = base
+
+    summary = f"Trained with accel-trainer. These are the weights of step {weights.step}"
+    if weights.best_metric is not None:
+        summary += f", the best by `{settings.get('eval.metric', 'loss')}` ({weights.best_metric:.6g})"
+    parts = [f"---\n{yaml.safe_dump(metadata)}---", f"# {repo_id.split('/')[-1]}", f"{summary}."]
+    if weights.licence_note:
+        parts += ["## Licence", weights.licence_note]
+    parts += ["## Load", f"```python\n{_loading_code(repo_id, weights)}\n```"]
+    if record.checkpoint:
+        parts += [f"To train on from step {record.checkpoint.step}, launch with `run.resume=hf://{repo_id}`."]
+    if results := results_at(metrics, weights.step):
+        rows = [(split, name, f"{value:.6g}", step) for (split, name), (step, value) in sorted(results.items())]
+        parts += ["## Metrics", _table(("Split", "Metric", "Value", "Step"), rows)]
+    shown = [
+        (key, value)
+        for key, value in settings.items()
+        if _MAIN_SETTINGS.fullmatch(key) and value is not None and not names_local_path(value)
+    ]
+    if shown:
+        parts += ["## Settings", _table(("Setting", "Value"), shown)]
+    return ("\n\n".join(parts) + "\n").encode()
+
+
+def _loading_code(repo_id: str, weights: Weights) -> str:
+    if weights.library == "peft":
+        return f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, "{repo_id}")'
+    name = weights.architecture
+    if weights.library == "transformers" or (name or "").startswith("E1"):
+        home = "transformers" if weights.library == "transformers" else "accel_trainer.protein"
+        return f'from {home} import {name or "AutoModel"}\n\nmodel = {name or "AutoModel"}.from_pretrained("{repo_id}")'
+    return f'from accel_trainer import load_weights\n\nload_weights(model, "hf://{repo_id}")  # build the model first'
+
+
+def _table(header: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> str:
+    def line(cells: Iterable[Any]) -> str:
+        return "| " + " | ".join(" ".join(str(cell).split()).replace("|", "\\|") for cell in cells) + " |"
+
+    return "\n".join([line(header), line("---" for _ in header), *map(line, rows)])

@@ -1,0 +1,135 @@
+"""Time-outs and bounded retries around `huggingface_hub`, whose client has few of either."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+
+from accel_trainer.errors import AccelTrainerError, HubError
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+# 409 and 412 mean that somebody else committed first; the next attempt starts from their commit.
+_PASSING_STATUSES = {408, 409, 412, 425, 429}
+
+
+@dataclass
+class Limits:
+    """All times are in seconds. The waits between attempts double."""
+
+    silence: float = 120.0
+    first_wait: float = 2.0
+    longest_retry_after: float = 3600.0
+    push_attempts: int = 7
+    start_attempts: int = 4
+
+
+LIMITS = Limits()
+
+
+def with_retries(work: Callable[[], T], action: str, attempts: int, abandoned: threading.Event | None = None) -> T:
+    """The result of `work`, which must be safe to repeat. Whatever the client raises in the end becomes a HubError."""
+    abandoned = abandoned or threading.Event()
+    attempt = 0
+    while True:
+        attempt += 1
+        _install_time_outs()
+        try:
+            return work()
+        except AccelTrainerError:
+            raise
+        except Exception as error:
+            wait = max(LIMITS.first_wait * 2 ** (attempt - 1), _retry_after(error))
+            failure = f"could not {action}: {_describe(error)}"
+            if not _may_pass(error):
+                raise HubError(failure) from error
+            if wait > LIMITS.longest_retry_after:
+                raise HubError(f"{failure}, and asks to be left alone for {wait:.0f} s") from error
+            if attempt >= attempts or abandoned.is_set():
+                raise HubError(f"{failure}, in the last of {attempt} attempts") from error
+            logger.warning("%s; trying again in %.0f s (attempt %d of %d)", failure, wait, attempt + 1, attempts)
+            if abandoned.wait(wait):
+                raise HubError(failure) from error
+
+
+def status_of(error: BaseException) -> int | None:
+    response = _response_of(error)
+    return None if response is None else response.status_code
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _response_of(error: BaseException) -> Any:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
+def _may_pass(error: Exception) -> bool:
+    """Transport errors have other classes in each major version of the client, so this names what cannot pass."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if (status := status_of(error)) is not None:
+        return status >= 500 or status in _PASSING_STATUSES
+    if isinstance(error, json.JSONDecodeError):  # a gateway's error page, read before its status
+        return True
+    return not any(isinstance(cause, OfflineModeIsEnabled | ValueError | PermissionError) for cause in _causes(error))
+
+
+def _retry_after(error: Exception) -> float:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (response := _response_of(error)) is None:
+        return 0.0
+    quota = parse_ratelimit_headers(response.headers)
+    if quota is not None and quota.remaining == 0:
+        return quota.reset_in_seconds
+    asked = response.headers.get("Retry-After", "0").strip()
+    try:
+        return float(asked) if asked[:1].isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
+    except ValueError:
+        return 0.0
+
+
+def _describe(error: Exception) -> str:
+    if (response := _response_of(error)) is None:
+        root = next((cause for cause in _causes(error) if type(cause).__module__.startswith("httpx")), error)
+        return f"{type(root).__name__}: {root}"
+    reasons = (getattr(cause, "server_message", None) for cause in _causes(error))
+    reason = next(filter(None, reasons), response.reason_phrase)
+    detail = f"; {error}" if type(error) is ValueError else ""  # what is wrong with a card's metadata
+    return f"the Hub answered {response.status_code} ({reason}){detail}"
+
+
+def _limit_silence(request: Any) -> None:
+    given = request.extensions.get("timeout", {})
+    phases = ("connect", "read", "write", "pool")
+    request.extensions["timeout"] = {phase: given.get(phase) or LIMITS.silence for phase in phases}
+
+
+class _ClientsWithTimeOuts:
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self._factory = factory
+
+    def __call__(self) -> Any:
+        client = self._factory()
+        # A hook, because many of the client's calls pass `timeout=None`, which overrides a default.
+        client.event_hooks["request"].append(_limit_silence)
+        return client
+
+
+def _install_time_outs() -> None:
+    """Wrap the factory in use, which may be the user's own with a proxy. There is no public way to read it."""
+    from huggingface_hub import set_client_factory
+    from huggingface_hub.utils import _http
+
+    if not isinstance(_http._GLOBAL_CLIENT_FACTORY, _ClientsWithTimeOuts):
+        set_client_factory(_ClientsWithTimeOuts(_http._GLOBAL_CLIENT_FACTORY))

@@ -1,0 +1,56 @@
+"""Holding on to a checkpoint's files while they are uploaded, whatever rotation does meanwhile."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+_PREFIX = ".upload-"
+_LOCK = "lock"
+
+
+class Stage:
+    """A hidden folder in the run, locked for as long as its upload lives."""
+
+    def __init__(self, run_dir: Path) -> None:
+        # Inside the run, hard links cost nothing. A run that is only readable is copied instead.
+        self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=run_dir if os.access(run_dir, os.W_OK) else None))
+        self._lock = (self.folder / _LOCK).open("wb")
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def hold(self, checkpoint: Path) -> Path:
+        """The same files under a name that rotation does not know. They share their bytes: never write to them."""
+        held = self.folder / checkpoint.name
+        if not held.exists():
+            shutil.copytree(checkpoint, held, copy_function=_link_or_copy)
+        return held
+
+    def remove(self) -> None:
+        self._lock.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def remove_abandoned(run_dir: Path) -> None:
+    """Delete the stages of uploads whose process died."""
+    for folder in run_dir.glob(f"{_PREFIX}*"):
+        if not _is_in_use(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
