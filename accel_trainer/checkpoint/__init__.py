@@ -1,0 +1,1 @@
+"""Atomic, verified checkpoints made of safetensors and JSON."""

@@ -1,0 +1,109 @@
+"""Every change to the folder of checkpoints. Each is a rename, so a crash leaves whole checkpoints only."""
+
+import itertools
+import logging
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from accel_trainer.checkpoint.manifest import MANIFEST, read_manifest
+from accel_trainer.checkpoint.store import REPLACED, is_ours
+from accel_trainer.errors import CheckpointError
+from accel_trainer.files import flush_to_disk
+
+logger = logging.getLogger(__name__)
+
+_LEFTOVER = re.compile(r"\.(checkpoint-[0-9]+)\.(draft|trash)-[0-9a-f]{8}")
+
+
+def step_path(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint-{step}"
+
+
+def new_draft(path: Path) -> Path:
+    """A hidden name under which to write the checkpoint that will be `path`."""
+    return _hidden(path, "draft")
+
+
+def may_change(path: Path) -> bool:
+    return not path.is_symlink() and is_ours(path)
+
+
+def commit(draft: Path, path: Path) -> None:
+    flush_to_disk(draft)
+    old = path.with_name(path.name + REPLACED)
+    if may_change(path):
+        path.rename(old)
+    elif path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise CheckpointError(f"{path} is in the way, and is not a checkpoint that this run wrote. Move it away.")
+    draft.rename(path)
+    flush_to_disk(path.parent)
+    if may_change(old):
+        discard(old)
+
+
+def discard(path: Path) -> None:
+    name = path.name.removesuffix(REPLACED)
+    _empty(path.rename(_hidden(path.with_name(name), "trash")), name)
+
+
+def set_aside(path: Path) -> None:
+    if may_change(path):
+        logger.warning("set %s aside as %s", path.name, _rename_freely(path, f"{path.name}.damaged").name)
+
+
+def tidy(folder: Path, spare: Path) -> None:
+    """Finish or undo what a crash interrupted."""
+    for path in list(folder.iterdir()):
+        leftover = _LEFTOVER.fullmatch(path.name)
+        if leftover and path != spare and not path.is_symlink():
+            if leftover[2] == "draft":
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                _empty(path, leftover[1])
+        elif re.fullmatch(f"checkpoint-[0-9]+{re.escape(REPLACED)}", path.name) and may_change(path):
+            if path.with_suffix("").exists():
+                discard(path)
+            else:
+                path.rename(path.with_suffix(""))
+
+
+def adopt(source: Path, path: Path) -> None:
+    """Bring in a checkpoint from elsewhere: as hard links where the disk allows, else as a copy."""
+    draft = new_draft(path)
+    draft.mkdir(parents=True)
+    for name in (*read_manifest(source), MANIFEST):
+        try:
+            os.link((source / name).resolve(), draft / name)
+        except OSError:
+            shutil.copyfile(source / name, draft / name)
+            flush_to_disk(draft / name)
+    commit(draft, path)
+
+
+def _empty(trash: Path, name: str) -> None:
+    """Delete the files that the manifest lists. Whatever else somebody put in the checkpoint is kept."""
+    try:
+        files = [*read_manifest(trash), MANIFEST]
+    except CheckpointError:
+        files = []
+    for file in files:
+        (trash / file).unlink(missing_ok=True)
+    # NFS keeps a deleted file under such a name while it is open. The next tidy removes the folder.
+    remaining = [file.name for file in trash.iterdir()]
+    if not remaining:
+        trash.rmdir()
+    elif not all(file.startswith(".nfs") for file in remaining):
+        kept = _rename_freely(trash, f"{name}.kept")
+        logger.warning("%s held files that its manifest does not list; they are now in %s", name, kept)
+
+
+def _hidden(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
+
+
+def _rename_freely(path: Path, name: str) -> Path:
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return path.rename(next(free for free in map(path.with_name, names) if not os.path.lexists(free)))

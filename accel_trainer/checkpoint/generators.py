@@ -1,0 +1,46 @@
+"""The global random generators of all processes, as one object to checkpoint."""
+
+import logging
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from accel_trainer import distributed
+
+logger = logging.getLogger(__name__)
+
+
+class Generators:
+    def state_dict(self) -> dict[str, Any]:
+        """Collective."""
+        version, words, gauss = random.getstate()
+        own: dict[str, Any] = {
+            "python": [version, np.array(words, np.uint32), gauss],
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state().numpy(),
+        }
+        if (device := distributed.device()).type != "cpu":
+            own[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
+        return {"processes": distributed.gather(own)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        stored = state["processes"]
+        rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
+        if len(stored) != count:
+            logger.warning(
+                "the checkpoint has the random state of %d processes, and %d are running: "
+                "random draws will differ from those of an unbroken run",
+                len(stored),
+                count,
+            )
+        if rank >= len(stored):
+            return
+        own = stored[rank]
+        version, words, gauss = own["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(own["numpy"])
+        torch.set_rng_state(torch.from_numpy(own["torch"]))
+        if (device := distributed.device()).type in own:
+            torch.get_device_module(device).set_rng_state(torch.from_numpy(own[device.type]), device)

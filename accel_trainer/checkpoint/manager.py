@@ -1,0 +1,310 @@
+"""`Checkpoints`: saving, rotating and restoring, for the Trainer and for hand-written loops."""
+
+import atexit
+import logging
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from torch import nn
+
+from accel_trainer import distributed
+from accel_trainer.checkpoint import folder as changes
+from accel_trainer.checkpoint import store
+from accel_trainer.checkpoint.frozen import FrozenBase
+from accel_trainer.checkpoint.generators import Generators
+from accel_trainer.checkpoint.manifest import FORMAT, DamagedError
+from accel_trainer.checkpoint.objects import Snapshot, capture, restore
+from accel_trainer.checkpoint.pretrained import Packaging, describe
+from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
+from accel_trainer.checkpoint.retention import Standings, steps_to_keep
+from accel_trainer.checkpoint.staging import HostBuffers
+from accel_trainer.checkpoint.writer import Save
+from accel_trainer.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+_RANDOM_STATE = "random_state"
+
+
+class Checkpoints:
+    """The checkpoints in one folder. With several processes, all of them make every call except `poll`.
+
+    `objects` is a dict of named modules, optimizers and anything else with `state_dict` and `load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        keep_last: int = 3,
+        keep_best: int = 5,
+        mode: str = "min",
+        patience: int | None = None,
+        *,
+        min_delta: float = 0.0,
+        background: bool = True,
+        save_frozen: bool = True,
+        random_state: bool = True,
+    ) -> None:
+        _validate(keep_last, keep_best, mode, patience, min_delta)
+        self.folder = Path(folder).expanduser().absolute()
+        self.keep_last, self.keep_best, self.patience, self.min_delta = keep_last, keep_best, patience, min_delta
+        # Called on the main process's writer thread, once a checkpoint has its name and before any is rotated out.
+        self.on_written: Callable[[Path], None] | None = None
+        self._standings = Standings(mode)
+        self._last_recorded: tuple[int, str] | None = None
+        self._knows_folder = False
+        self._buffers = HostBuffers() if background else None
+        self._base = None if save_frozen else FrozenBase()
+        self._random_state = random_state
+        self._packaging: Packaging | None = None
+        self._save: Save | None = None
+        self._announced = False
+        self._written: list[Path] = []
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint in the folder, in order."""
+        return list(store.checkpoints_by_step(self.folder))
+
+    @property
+    def best_step(self) -> int | None:
+        return self._standings.best_step
+
+    @property
+    def best_metric(self) -> float | None:
+        return self._standings.best_metric
+
+    @property
+    def history(self) -> list[tuple[int, float]]:
+        """Each new best so far, as (step, metric)."""
+        return list(self._standings.history)
+
+    @property
+    def patience_left(self) -> int | None:
+        return None if self.patience is None else max(self.patience - self._standings.since_best, 0)
+
+    @property
+    def should_stop(self) -> bool:
+        return self.patience_left == 0 and self._standings.since_best > 0
+
+    def record(self, step: int, metric: SupportsFloat) -> bool:
+        """Count one evaluation, with the main process's value. True if it is a new best."""
+        step, value = _as_step(step), distributed.on_main(lambda: float(metric))
+        if self._last_recorded != (step, repr(value)):  # `save` may repeat what `record` was told
+            self._last_recorded = step, repr(value)
+            self._standings = self._standings.after(step, value, self.min_delta)
+        return self._standings.since_best == 0
+
+    def forget_best(self) -> None:
+        """Start best and patience anew, as when the metric means something else from now on."""
+        self._standings, self._last_recorded, self._knows_folder = Standings(self._standings.mode), None, True
+
+    def check(self, objects: Mapping[str, Any]) -> None:
+        """Raise now for state that `save` could not store."""
+        objects = self._with_generators(objects)
+        distributed.on_all(lambda: self._capture(objects).sharded)
+
+    def save(self, step: int, objects: Mapping[str, Any], metric: SupportsFloat | None = None) -> Path:
+        """Returns the checkpoint's future path as soon as the state is copied. `wait` blocks until it is there."""
+        step, objects = _as_step(step), self._with_generators(objects)
+        self.wait()
+        if metric is not None:
+            self.record(step, metric)
+        path = changes.step_path(self.folder, step)
+        draft, self._standings = distributed.on_main(lambda: (changes.new_draft(path), self._standings_at(step)))
+        self._knows_folder = True
+        prepared: list[Save] = []
+        distributed.on_all(lambda: prepared.append(self._prepare(step, objects, path, draft)))
+        self._save, self._announced = prepared[0], False
+        # Not a daemon: a program that ends without `wait` still finishes its checkpoint.
+        threading.Thread(target=self._save.run, name="checkpoint-writer", daemon=False).start()
+        atexit.register(self._report_at_exit)
+        if self._buffers is None:
+            self.wait()
+        return path
+
+    def wait(self) -> None:
+        """Block until the last save is on disk. If it failed, every process gets the error."""
+        save = self._save
+        if save is None:
+            return
+        try:
+            save.share_done.wait()
+            errors = distributed.gather(save.error)
+        except Exception:  # a process is gone, and its shards will never come
+            save.abandoned.set()
+            raise
+        if any(errors):
+            save.abandoned.set()
+        save.done.wait()
+        save.whole, last_error = distributed.gather((save.whole, save.error))[0]
+        self._announce(save)
+        self._save = None
+        atexit.unregister(self._report_at_exit)
+        if error := next(filter(None, [*errors, last_error]), None):
+            raise error
+
+    def poll(self) -> list[Path]:
+        """The checkpoints that became whole since the last call; raises if the writer failed. Not collective.
+
+        The main process learns of a checkpoint at once, and the others in the next `save` or `wait`.
+        """
+        save = self._save
+        if save is not None and save.done.is_set():
+            self._announce(save)
+            if save.error is not None and save.rank == 0:
+                atexit.unregister(self._report_at_exit)
+                raise save.error
+        written, self._written = self._written, []
+        return written
+
+    def path_of(self, checkpoint: str | int | os.PathLike[str] = "latest") -> Path:
+        """Where "latest", "best" or step N is, once the last save is on disk."""
+        self.wait()
+        return distributed.on_main(lambda: store.select(*self._locate(checkpoint)))
+
+    def load(self, objects: Mapping[str, Any], checkpoint: str | int | os.PathLike[str] = "latest") -> int:
+        """Restore `objects`, best and patience, and return the step.
+
+        `checkpoint` is "latest" (the newest that is not damaged), "best", a step, or a run or checkpoint folder.
+        """
+        objects = self._with_generators(objects)
+        self.wait()
+        path = distributed.on_main(lambda: self._find_whole(checkpoint))
+        step = distributed.on_all(lambda: self._restore(objects, path))[0]
+        if not self._holds(path):
+            distributed.on_main(lambda: self._adopt(path, step))
+        return step
+
+    def _with_generators(self, objects: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(objects, Mapping):
+            raise CheckpointError(f'objects must be a dict such as {{"model": model}}, not a {type(objects).__name__}.')
+        if self._random_state and _RANDOM_STATE in objects:
+            raise CheckpointError(f'the name "{_RANDOM_STATE}" is taken. Choose another, or pass random_state=False.')
+        return {**objects, _RANDOM_STATE: Generators()} if self._random_state else objects
+
+    def _capture(self, objects: Mapping[str, Any]) -> Snapshot:
+        snapshot = capture(objects, self._base)
+        model = main_module([name for name, item in objects.items() if isinstance(item, nn.Module)])
+        if model is not None:
+            self._packaging = self._packaging or describe(objects[model])
+            snapshot.entries[model] |= {"omit": self._packaging.omit, "adapter": self._packaging.adapter}
+            snapshot.texts = self._packaging.texts
+        return snapshot
+
+    def _standings_at(self, step: int) -> Standings:
+        found, standings = store.checkpoints_by_step(self.folder), self._standings
+        if not self._knows_folder:  # nothing was loaded, yet an earlier launch's best must not be rotated out
+            earlier = store.newest_standings([path for at, path in found.items() if at < step and store.is_ours(path)])
+            if earlier is not None and earlier.mode == standings.mode:
+                standings = replace(standings, metrics=earlier.metrics | standings.metrics)
+        if later := [path for at, path in found.items() if at > step and store.is_ours(path)]:
+            logger.warning('saving step %d, but "latest" still means %s; move that away if unwanted', step, later[-1])
+        return standings.limited_to({*found, step})
+
+    def _prepare(self, step: int, objects: Mapping[str, Any], path: Path, draft: Path) -> Save:
+        snapshot, standings = self._capture(objects), self._standings
+        if self._buffers is not None:
+            self._buffers.detach_from_training(snapshot.files.values())
+        rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
+        state = {
+            "format": FORMAT,
+            "step": step,
+            "metric": standings.metrics.get(step),
+            "best_step": standings.best_step,
+            "best_metric": standings.best_metric,
+            "standings": standings.to_json(),
+            "objects": snapshot.entries,
+        }
+        rotate = partial(self._rotate, step, path, standings)
+        return Save(path, draft, rank, count if snapshot.sharded else 1, snapshot.files, state, snapshot.texts, rotate)
+
+    def _rotate(self, step: int, path: Path, standings: Standings) -> None:
+        if self.on_written is not None:
+            self.on_written(path)
+        found = store.checkpoints_by_step(self.folder)
+        own = {at: found[at] for at in found if at <= step and changes.may_change(found[at])}
+        for at in sorted(own.keys() - steps_to_keep(own, standings, self.keep_last, self.keep_best)):
+            changes.discard(own[at])
+
+    def _announce(self, save: Save) -> None:
+        if save.whole and not self._announced:
+            self._announced = True
+            self._written.append(save.path)
+
+    def _report_at_exit(self) -> None:
+        if self._save is not None and self._save.error is not None:
+            logger.error("%s", self._save.error)
+
+    def _locate(self, checkpoint: str | int | os.PathLike[str]) -> tuple[Path, str | int]:
+        if isinstance(checkpoint, str) and (checkpoint in ("latest", "best") or checkpoint.isdecimal()):
+            return self.folder, checkpoint
+        if isinstance(checkpoint, str | os.PathLike):
+            return Path(checkpoint).expanduser().absolute(), "latest"
+        return self.folder, checkpoint
+
+    def _holds(self, path: Path) -> bool:
+        return path.parent.resolve() == self.folder.resolve()
+
+    def _find_whole(self, checkpoint: str | int | os.PathLike[str]) -> Path:
+        source, choice = self._locate(checkpoint)
+        if choice != "latest" or store.is_checkpoint(source) or not source.is_dir():
+            path = store.select(source, choice)
+            if problems := store.verify(path):
+                raise DamagedError(path, problems)
+            return path
+        # Nothing is set aside until a whole one is found, so that a relaunch cannot take the folder for a new run's.
+        path, damaged = store.newest_whole(store.checkpoints_folder(source))
+        for skipped in filter(self._holds, damaged):
+            changes.set_aside(skipped)
+        return path
+
+    def _restore(self, objects: Mapping[str, Any], path: Path) -> int:
+        stored = StoredCheckpoint(path, verified=True)
+        standings = Standings.from_json(stored.state["standings"])
+        self.forget_best()
+        if standings.mode == self._standings.mode:
+            self._standings = standings
+        else:
+            logger.warning("the mode was %s and is now %s: best starts anew", standings.mode, self._standings.mode)
+        restore(objects, stored, self._base)
+        return stored.state["step"]
+
+    def _adopt(self, path: Path, step: int) -> None:
+        """Make this folder complete: it gets the checkpoint that was loaded from elsewhere, and the best before it."""
+        sources = {step: path}
+        if self.best_step is not None and self.best_step < step:
+            best = changes.step_path(path.parent, self.best_step)
+            if store.verify(best):
+                logger.warning("the best checkpoint, of step %d, is not at hand beside %s", self.best_step, path)
+            else:
+                sources[self.best_step] = best
+        try:
+            for at in sorted(sources.keys() - set(self.steps), reverse=True):
+                changes.adopt(sources[at], changes.step_path(self.folder, at))
+        except OSError as error:
+            raise CheckpointError(f"cannot copy {path} into {self.folder}: {error}. Check the disk.") from error
+
+
+def _as_step(step: int) -> int:
+    if not hasattr(step, "__index__") or step < 0:
+        raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}.")
+    return operator.index(step)
+
+
+def _validate(keep_last: int, keep_best: int, mode: str, patience: int | None, min_delta: float) -> None:
+    for name, count in (("keep_last", keep_last), ("keep_best", keep_best)):
+        if not isinstance(count, int) or count < -1:
+            raise ConfigError(f"{name} must be a number of checkpoints, or -1 for all, not {count!r}.")
+    if mode not in ("min", "max"):
+        raise ConfigError(f'mode must be "min" or "max", not {mode!r}.')
+    if patience is not None and (not isinstance(patience, int) or patience < 0):
+        raise ConfigError(f"patience must be a number of evaluations, or None, not {patience!r}.")
+    if not min_delta >= 0:
+        raise ConfigError(f"min_delta must be 0 or more, not {min_delta!r}.")

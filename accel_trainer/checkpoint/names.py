@@ -1,0 +1,59 @@
+"""A module's tensors under the names that they have in the bare model, however it is wrapped or compiled."""
+
+from typing import Any
+
+from torch import nn
+
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrap(model: Any) -> Any:
+    while isinstance(model, _PARALLEL) or "_orig_mod" in model._modules:
+        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
+    return model
+
+
+def bare_name(root: nn.Module, name: str) -> str:
+    """Follows the name down the modules, since only a wrapper's child named "module" may be dropped."""
+    if "module" not in name and "_orig_mod" not in name:
+        return name
+    kept = []
+    owner: nn.Module | None = root
+    for part in name.split("."):
+        if part not in _WRAPPER_ATTRIBUTES and not (part == "module" and isinstance(owner, _PARALLEL)):
+            kept.append(part)
+        owner = None if owner is None else owner._modules.get(part)
+    return ".".join(kept)
+
+
+class ModuleView:
+    """`state` and `parameters` by bare name. Tied tensors appear under each of their names."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        # First, because it makes FSDP2 put back the sharded parameters, which are the ones that optimizers hold.
+        self._live = module.state_dict()
+        self._live_names = {bare_name(module, name): name for name in self._live}
+        self.state = {bare: self._live[name] for bare, name in self._live_names.items()}
+        named = module.named_parameters(remove_duplicate=False)
+        self.parameters = {bare_name(module, name): parameter for name, parameter in named}
+
+    def tied(self) -> dict[str, str]:
+        """Each further name of a shared parameter, and its first name."""
+        first: dict[int, str] = {}
+        return {name: first[id(p)] for name, p in self.parameters.items() if first.setdefault(id(p), name) != name}
+
+    def load(self, values: dict[str, Any]) -> None:
+        """Load some or all of the state."""
+        state = self._live.copy()
+        if hasattr(self._live, "_metadata"):  # modules read the version of their layout from it
+            state._metadata = self._live._metadata  # type: ignore[attr-defined]
+        # The rest is the module's own tensors, so copying them changes nothing, even where weights are tied.
+        state.update({self._live_names[name]: value for name, value in values.items()})
+        self.module.load_state_dict(state)
+
+
+def some_of(names: Any, limit: int = 5) -> str:
+    names = list(names)
+    return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")

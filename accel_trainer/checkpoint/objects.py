@@ -1,0 +1,156 @@
+"""Live objects to a snapshot, and a stored checkpoint back into them."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from accel_trainer import distributed
+from accel_trainer.checkpoint.codec import Encoder
+from accel_trainer.checkpoint.frozen import FrozenBase, fingerprints
+from accel_trainer.checkpoint.manifest import FORMAT
+from accel_trainer.checkpoint.names import ModuleView, some_of
+from accel_trainer.checkpoint.optimizers import encode_optimizer, parameter_names, restore_optimizer
+from accel_trainer.checkpoint.reader import StoredCheckpoint, StoredObject, tensor_file_name
+from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part
+from accel_trainer.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class TensorFile:
+    owner: str
+    tensors: dict[str, torch.Tensor]
+    metadata: dict[str, str]
+    weights: list[str]  # the keys that must be finite
+
+
+@dataclass
+class Snapshot:
+    """`entries` describes every object for state.json. `files` is what this process has to write."""
+
+    entries: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, TensorFile] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    sharded: bool = False
+
+
+def capture(objects: Mapping[str, Any], base: FrozenBase | None) -> Snapshot:
+    """The tensors are still the live ones. With a `base`, unchanged frozen parameters are left out."""
+    views = _module_views(objects)
+    names = parameter_names(views)
+    snapshot = Snapshot()
+    for name, item in objects.items():
+        encoder = Encoder(name)
+        if name in views:
+            frozen = base.unchanged(name, views[name].parameters, _trained(objects)) if base else {}
+            state = {key: encoder.encode(value, key) for key, value in views[name].state.items() if key not in frozen}
+            entry = {"state": state, "frozen": frozen, "tied": views[name].tied()}
+        elif isinstance(item, Optimizer):
+            entry = encode_optimizer(item, names, encoder)
+        else:
+            entry = {"state": encoder.encode(item.state_dict())}
+        snapshot.entries[name] = {"kind": _kind(item), **entry}
+        _add_own_share(snapshot, name, encoder.tensors, views[name].parameters if name in views else {})
+    return snapshot
+
+
+def _add_own_share(snapshot: Snapshot, owner: str, tensors: dict[str, Any], parameters: Mapping[str, Any]) -> None:
+    rank = distributed.rank() if distributed.has_group() else 0
+    boxes = {key: local_box(tensor) for key, tensor in tensors.items() if is_sharded(tensor)}
+    own = {
+        key: local_part(t) for key, t in tensors.items() if (boxes[key].first_replica if key in boxes else rank == 0)
+    }
+    metadata = {"writer": FORMAT}
+    if boxes:
+        snapshot.sharded = True
+        places = {key: {"shape": tensors[key].shape, "offset": box.offset} for key, box in boxes.items() if key in own}
+        metadata["shards"] = json.dumps(places)
+    if own:
+        weights = [key for key in own if key in parameters]
+        snapshot.files[tensor_file_name(owner, rank if boxes else None)] = TensorFile(owner, own, metadata, weights)
+
+
+def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: FrozenBase | None) -> None:
+    views = _module_views(objects)
+    names = parameter_names(views)
+    for name, item in objects.items():
+        stored = checkpoint.objects.get(name)
+        if _kind(item) != (stored.entry.get("kind") if stored else "object"):
+            raise CheckpointError(
+                f'{checkpoint.path} has no {_kind(item)} named "{name}". It holds: {some_of(checkpoint.objects, 12)}.'
+            )
+        if stored and name in views:
+            _require_same_module(views[name], stored)
+    for name, item in objects.items():
+        stored = checkpoint.objects.get(name)
+        if stored is None:
+            logger.warning('%s has no state for "%s", which stays as it is', checkpoint.path, name)
+        elif name in views:
+            if base:  # frozen weights that the checkpoint is about to change have to be saved from now on
+                base.unchanged(name, views[name].parameters, _trained(objects))
+            _restore_module(views[name], stored)
+        elif isinstance(item, Optimizer):
+            restore_optimizer(item, names, stored)
+        else:
+            like = item.state_dict() if stored.tensors.shapes else None  # shows how its tensors are sharded
+            item.load_state_dict(stored.decode(stored.entry["state"], like))
+
+
+def _require_same_module(view: ModuleView, stored: StoredObject) -> None:
+    frozen = stored.entry["frozen"]
+    keys = stored.entry["state"].keys() | frozen.keys()
+    shapes = {key: stored.tensors.shapes.get(key) for key in view.parameters.keys() & stored.entry["state"].keys()}
+    differences = {
+        "only in the model": sorted(view.state.keys() - keys),
+        "only in the checkpoint": sorted(keys - view.state.keys() - view.parameters.keys()),
+        "of another shape": sorted(key for key, shape in shapes.items() if _differs(view.parameters[key], shape)),
+    }
+    if any(differences.values()):
+        details = "; ".join(f"{label}: {some_of(found)}" for label, found in differences.items() if found)
+        raise CheckpointError(
+            f"{stored} does not fit the model ({details}). Build the same model, or use load_weights(strict=False)."
+        )
+    live = fingerprints({key: view.parameters.get(key, view.state.get(key)) for key in frozen})
+    if changed := [key for key in frozen if live[key] != frozen[key]]:
+        raise CheckpointError(
+            f"{stored} was saved without its frozen weights, and the model's are not the same: {some_of(changed)}. "
+            "Load the same base weights, in the same dtype, before resuming."
+        )
+
+
+def _differs(parameter: torch.Tensor, shape: tuple[int, ...] | None) -> bool:
+    return not nn.parameter.is_lazy(parameter) and not parameter.is_complex() and parameter.shape != shape
+
+
+def _restore_module(view: ModuleView, stored: StoredObject) -> None:
+    trees = stored.entry["state"]
+    values = {key: stored.decode(tree, view.state[key], to_device=False) for key, tree in trees.items()}
+    try:
+        view.load(values)
+    except RuntimeError as error:
+        raise CheckpointError(f"{stored} does not fit the model. Build the same model. {error}") from error
+
+
+def _module_views(objects: Mapping[str, Any]) -> dict[str, ModuleView]:
+    for name, item in objects.items():
+        if not isinstance(name, str) or not name:
+            raise CheckpointError(f"the names of checkpointed objects must be strings, not {name!r}.")
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise CheckpointError(f'"{name}" ({type(item).__name__}) needs state_dict() and load_state_dict().')
+    return {name: ModuleView(item) for name, item in objects.items() if isinstance(item, nn.Module)}
+
+
+def _trained(objects: Mapping[str, Any]) -> set[int]:
+    optimizers = [item for item in objects.values() if isinstance(item, Optimizer)]
+    return {id(parameter) for optimizer in optimizers for parameter, state in optimizer.state.items() if state}
+
+
+def _kind(item: Any) -> str:
+    return "module" if isinstance(item, nn.Module) else "optimizer" if isinstance(item, Optimizer) else "object"

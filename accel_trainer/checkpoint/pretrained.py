@@ -1,0 +1,83 @@
+"""What a checkpoint must carry so that, without the model at hand, it exports to a `from_pretrained` folder."""
+
+import copy
+import dataclasses
+import json
+import logging
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_trainer.checkpoint.names import ModuleView, unwrap
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass
+class Packaging:
+    texts: dict[str, str] = field(default_factory=dict)  # by file name
+    omit: list[str] = field(default_factory=list)  # tied names, which from_pretrained ties again
+    adapter: dict[str, str] | None = None  # an adapter file's keys, and the model's names for them
+
+
+def is_peft(model: Any) -> bool:
+    return hasattr(type(model), "active_peft_config")
+
+
+def describe(model: Any) -> Packaging:
+    model = unwrap(model)
+    if not hasattr(model, "save_pretrained"):
+        return Packaging()
+    try:
+        return _describe_adapter(model) if is_peft(model) else _describe_whole(model)
+    except Exception as error:  # the checkpoint resumes all the same
+        logger.warning("checkpoints will export as bare weights unless the model is at hand: %r", error)
+        return Packaging()
+
+
+def _describe_whole(model: Any) -> Packaging:
+    config = getattr(model, "_hub_mixin_config", None) or getattr(model, "config", None)
+    if dataclasses.is_dataclass(config) and not isinstance(config, type) and not hasattr(config, "save_pretrained"):
+        config = dataclasses.asdict(config)
+    if isinstance(config, dict):
+        return Packaging({CONFIG: json.dumps(config, indent=2)})
+    if config is None:
+        return Packaging()
+    config = copy.deepcopy(config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    if hasattr(model, "dtype"):
+        config.dtype = str(model.dtype).removeprefix("torch.")
+    texts = {CONFIG: config.to_json_string()}
+    if getattr(model, "generation_config", None) is not None:
+        texts[GENERATION_CONFIG] = model.generation_config.to_json_string()
+    parameters = ModuleView(model).parameters
+    ties = getattr(model, "all_tied_weights_keys", {})
+    omit = [alias for alias, name in ties.items() if alias in parameters and parameters[alias] is parameters.get(name)]
+    return Packaging(texts, omit)
+
+
+def _describe_adapter(model: Any) -> Packaging:
+    from peft import get_peft_model_state_dict
+
+    # PEFT picks and renames the adapter's tensors. Handing it empty stand-ins shows which it picks for which name.
+    state = ModuleView(model).state
+    stand_ins = {key: torch.empty(value.shape, device="meta") for key, value in state.items() if torch.is_tensor(value)}
+    names = {id(tensor): key for key, tensor in stand_ins.items()}
+    # "auto" would ask the Hub about the base model, and saving must not depend on the network.
+    picked = get_peft_model_state_dict(model, dict(stand_ins), model.active_adapter, save_embedding_layers=False)
+    if any(id(tensor) not in names for tensor in picked.values()):
+        raise ValueError("PEFT computes this kind of adapter's file from the live model")
+    config = copy.deepcopy(model.active_peft_config)
+    config.inference_mode = True
+    with tempfile.TemporaryDirectory() as scratch:
+        config.save_pretrained(scratch)
+        text = Path(scratch, ADAPTER_CONFIG).read_text()
+    return Packaging({ADAPTER_CONFIG: text}, adapter={key: names[id(tensor)] for key, tensor in picked.items()})

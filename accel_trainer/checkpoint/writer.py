@@ -1,0 +1,135 @@
+"""One save, from a snapshot to a whole checkpoint on disk.
+
+It runs beside training, whose collectives it must not get between. So in a sharded save the other processes report
+to the main one through the draft folder: each leaves a receipt with its checksums, or with its error.
+"""
+
+import json
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_trainer.checkpoint import folder
+from accel_trainer.checkpoint.manifest import MANIFEST, STATE, Entry, render_manifest
+from accel_trainer.checkpoint.names import some_of
+from accel_trainer.checkpoint.objects import TensorFile
+from accel_trainer.checkpoint.tensor_files import write_file, write_tensors
+from accel_trainer.errors import CheckpointError
+from accel_trainer.files import write_atomically
+
+# How long a draft may stop growing before a process that left no receipt is taken for dead.
+_SILENCE_SECONDS = 900.0
+_SILENCE_SECONDS_AT_EXIT = 20.0
+
+
+@dataclass
+class Save:
+    path: Path
+    draft: Path
+    rank: int
+    writers: int
+    files: dict[str, TensorFile]
+    state: dict[str, Any]
+    texts: dict[str, str]
+    afterwards: Callable[[], None]
+
+    whole: bool = False
+    error: CheckpointError | None = None
+    share_done: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = field(default_factory=threading.Event)
+    abandoned: threading.Event = field(default_factory=threading.Event)
+
+    def run(self) -> None:
+        try:
+            if self.rank == 0:
+                self._lead()
+            elif self.rank < self.writers:
+                self._contribute()
+        except Exception as error:
+            self.error = self._explain(error)
+        finally:
+            self.files = {}
+            self.share_done.set()
+            self.done.set()
+
+    def _contribute(self) -> None:
+        self.draft.mkdir(parents=True, exist_ok=True)
+        try:
+            files = self._write_share()
+        except Exception as error:
+            write_atomically(self._receipt(self.rank), json.dumps({"error": str(self._explain(error))}))
+            raise
+        write_atomically(self._receipt(self.rank), json.dumps({"files": files}))
+
+    def _lead(self) -> None:
+        try:
+            self.draft.mkdir(parents=True, exist_ok=True)
+            folder.tidy(self.path.parent, spare=self.draft)
+            files = self._write_share()
+            texts = {**self.texts, STATE: json.dumps(self.state, indent=1, allow_nan=False)}
+            files |= {name: write_file(self.draft / name, [text.encode()]) for name, text in texts.items()}
+            self.share_done.set()
+            for rank in range(1, self.writers):
+                files |= self._await_share(rank)
+            write_file(self.draft / MANIFEST, [render_manifest(files)])
+            folder.commit(self.draft, self.path)
+        except BaseException:
+            shutil.rmtree(self.draft, ignore_errors=True)
+            raise
+        self.whole = True
+        self.afterwards()
+
+    def _write_share(self) -> dict[str, Entry]:
+        for file in self.files.values():
+            if bad := [key for key in file.weights if not _is_finite(file.tensors[key])]:
+                raise CheckpointError(
+                    f'{self.path} was not saved: "{file.owner}" has NaN or infinite weights in {some_of(bad)}. '
+                    "Earlier checkpoints are untouched; resume from one, perhaps with a lower learning rate."
+                )
+        return {name: write_tensors(self.draft / name, f.tensors, f.metadata) for name, f in self.files.items()}
+
+    def _await_share(self, rank: int) -> dict[str, Entry]:
+        receipt, size, last_growth = self._receipt(rank), 0, time.monotonic()
+        while not receipt.exists():
+            written = sum(file.stat().st_size for file in self.draft.glob("*.safetensors"))
+            if written != size:
+                size, last_growth = written, time.monotonic()
+            limit = _SILENCE_SECONDS if threading.main_thread().is_alive() else _SILENCE_SECONDS_AT_EXIT
+            if self.abandoned.wait(0.02) or time.monotonic() - last_growth > limit:
+                raise CheckpointError(
+                    f"{self.path} was not saved: the shards of process {rank} did not arrive. "
+                    f"Check that it is alive, and that every machine sees {self.path.parent}."
+                )
+        report = json.loads(receipt.read_bytes())
+        receipt.unlink()
+        if "error" in report:
+            raise CheckpointError(report["error"])
+        return report["files"]
+
+    def _receipt(self, rank: int) -> Path:
+        return self.draft / f"receipt-{rank}.json"
+
+    def _explain(self, error: Exception) -> CheckpointError:
+        if isinstance(error, CheckpointError):
+            return error
+        outcome = "was saved, but what follows a save failed" if self.whole else "was not saved"
+        cure = " Check the disk's free space and the folder's permissions." if isinstance(error, OSError) else ""
+        explained = CheckpointError(f"{self.path} {outcome}: {type(error).__name__}: {error}.{cure}")
+        explained.__cause__ = error
+        return explained
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    # The extremes carry any NaN or infinity, and finding them needs no tensor-sized temporary.
+    extremes = torch.aminmax(tensor.float() if tensor.element_size() == 1 else tensor)
+    return bool(torch.stack(extremes).isfinite().all())
