@@ -1,0 +1,30 @@
+"""Protein language models: files, batches, masking, and an encoder compatible with Profluent-E1."""
+
+from accel_trainer.protein.collator import E1Collator
+from accel_trainer.protein.homologs import HomologDataset
+from accel_trainer.protein.job import SAMPLE_PROTEINS, DatasetConfig, MaskingConfig, ModelConfig
+from accel_trainer.protein.model import E1ForMaskedLM
+from accel_trainer.protein.model_config import E1Config
+from accel_trainer.protein.preparer import E1BatchPreparer, get_context
+from accel_trainer.protein.reading import read_sequences, read_table
+from accel_trainer.protein.rows import DataPrepConfig
+from accel_trainer.protein.sequences import SequenceDataset
+from accel_trainer.protein.tokenizer import get_tokenizer
+
+__all__ = [
+    "SAMPLE_PROTEINS",
+    "DataPrepConfig",
+    "DatasetConfig",
+    "E1BatchPreparer",
+    "E1Collator",
+    "E1Config",
+    "E1ForMaskedLM",
+    "HomologDataset",
+    "MaskingConfig",
+    "ModelConfig",
+    "SequenceDataset",
+    "get_context",
+    "get_tokenizer",
+    "read_sequences",
+    "read_table",
+]

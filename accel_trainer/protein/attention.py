@@ -1,0 +1,134 @@
+"""Who attends to whom, planned once a batch on the host, and carried out with no square mask.
+
+A pattern maps queries, keys and values of shape (rows, tokens, heads, head size) to an output of that shape.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from accel_trainer.errors import DataError
+
+Pattern = Callable[[Tensor, Tensor, Tensor], Tensor]
+Lengths = Sequence[Sequence[int]]
+
+# Sequences share a padded batch while they are this share of its longest, which bounds the padding and the calls.
+_LIKE_LENGTH = 0.75
+
+
+@torch.compiler.disable
+def plan_attention(sequence_ids: Tensor, lengths: Lengths | None, max_sequences: int) -> tuple[Pattern, Pattern]:
+    """The patterns of the layers that stay within a sequence and of the global layers."""
+    rows, width = sequence_ids.shape
+    if lengths is None:
+        lengths = _read_lengths(sequence_ids)
+    if len(lengths) != rows or any(sum(row) > width or min(row, default=0) < 1 for row in lengths):
+        raise DataError(f"sequence_lengths must hold, for each of the {rows} rows, its sequences' numbers of tokens")
+    most = max(map(len, lengths))
+    if most > max_sequences:
+        raise DataError(
+            f"a row has {most} sequences, but this model has max_num_sequences={max_sequences}; use fewer homologs"
+        )
+    if most == 1:
+        pattern = WholeRows(sequence_ids, padded=any(row[0] < width for row in lengths))
+        return pattern, pattern
+    return OwnSequence(lengths, width, sequence_ids.device), OwnPrefix(lengths, width)
+
+
+def _read_lengths(sequence_ids: Tensor) -> list[list[int]]:
+    lengths = []
+    for index, ids in enumerate(sequence_ids.cpu().numpy()):
+        real = ids[: np.count_nonzero(ids >= 0)]
+        if not len(real) or real.min() < 0 or (np.diff(real) < 0).any():
+            raise DataError(f"row {index}: sequence_ids must rise along the row, and have padding (-1) only at its end")
+        lengths.append(np.unique(real, return_counts=True)[1].tolist())
+    return lengths
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
+    heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return scaled_dot_product_attention(*heads_first, attn_mask=key_mask).transpose(1, 2)
+
+
+def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # Only a copy from pinned memory is sure not to wait for the device.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+
+
+class WholeRows:
+    """Each row is one sequence, so the batch is one call."""
+
+    def __init__(self, sequence_ids: Tensor, padded: bool) -> None:
+        self.key_mask = (sequence_ids >= 0)[:, None, None, :]
+        self.padded = padded
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # With no mask the flash kernel is eligible. Compiled code always takes it, or it would be compiled twice.
+        return _attend(query, key, value, self.key_mask if torch.compiler.is_compiling() or self.padded else None)
+
+
+class OwnSequence:
+    """A token sees its own sequence. Sequences of like length, from any row, are gathered into one padded batch."""
+
+    def __init__(self, lengths: Lengths, width: int, device: torch.device) -> None:
+        spans = [
+            (length, row * width + end - length)
+            for row, row_lengths in enumerate(lengths)
+            for length, end in zip(row_lengths, accumulate(row_lengths), strict=True)
+        ]
+        groups: list[list[tuple[int, int]]] = []
+        for span in sorted(spans, reverse=True):
+            if not groups or span[0] < _LIKE_LENGTH * groups[-1][0][0]:
+                groups.append([])
+            groups[-1].append(span)
+
+        self.shapes = [(len(group), group[0][0]) for group in groups]
+        self.key_masks: list[Tensor | None] = []
+        tokens, filled = [], []
+        for group in groups:
+            sizes, starts = np.array(group, np.int64).T[:, :, None]
+            offsets = np.arange(sizes.max())
+            real = offsets < sizes
+            tokens.append((starts + offsets * real).ravel())
+            filled.append(real.ravel())
+            self.key_masks.append(None if real.all() else _to_device(real[:, None, None, :], device))
+        token_of_slot, slots = np.concatenate(tokens), np.flatnonzero(np.concatenate(filled))
+        slot_of_token = np.zeros(len(lengths) * width, np.int64)
+        slot_of_token[token_of_slot[slots]] = slots
+        self.token_of_slot, self.slot_of_token = _to_device(token_of_slot, device), _to_device(slot_of_token, device)
+
+    # Tracing the loop would compile anew for every set of lengths.
+    @torch.compiler.disable
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        groups = zip(self._grouped(query), self._grouped(key), self._grouped(value), self.key_masks, strict=True)
+        slots = torch.cat([_attend(*group).flatten(0, 1) for group in groups])
+        return slots.index_select(0, self.slot_of_token).view(query.shape)
+
+    def _grouped(self, tensor: Tensor) -> list[Tensor]:
+        slots = tensor.flatten(0, 1).index_select(0, self.token_of_slot)
+        parts = slots.split([count * longest for count, longest in self.shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+class OwnPrefix:
+    """A sequence sees the part of its row that ends with it. That is a view of the keys, and needs no mask."""
+
+    def __init__(self, lengths: Lengths, width: int) -> None:
+        self.lengths, self.width = lengths, width
+
+    @torch.compiler.disable
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        outputs = []
+        for lengths, queries, keys, values in zip(
+            self.lengths, query.split(1), key.split(1), value.split(1), strict=True
+        ):
+            *sequences, padding = queries.split([*lengths, self.width - sum(lengths)], dim=1)
+            for sequence, end in zip(sequences, accumulate(lengths), strict=True):
+                outputs.append(_attend(sequence, keys[:, :end], values[:, :end]))
+            outputs.append(torch.zeros_like(padding))
+        return torch.cat(outputs, dim=1).view(query.shape)

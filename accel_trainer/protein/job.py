@@ -1,0 +1,106 @@
+"""The `model`, `dataset` and `masking` sections of the main job, and what they build."""
+
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from accel_trainer.config.schema import setting
+from accel_trainer.errors import ConfigError
+from accel_trainer.protein.cache import warn_once
+from accel_trainer.protein.collator import E1Collator
+from accel_trainer.protein.homologs import HomologDataset
+from accel_trainer.protein.model import E1ForMaskedLM
+from accel_trainer.protein.model_config import E1Config
+from accel_trainer.protein.reading import has_alignment_ending
+from accel_trainer.protein.rows import DataPrepConfig
+from accel_trainer.protein.sequences import SequenceDataset
+
+# 2,000 proteins from UniProt (CC BY 4.0); see the README beside them.
+SAMPLE_PROTEINS = Path(__file__).parent / "sample" / "uniprot.fasta.gz"
+
+ProteinDataset = SequenceDataset | HomologDataset
+
+
+@dataclass
+class ModelConfig:
+    pretrained: str | None = setting(None, "a folder or Hub repo in E1's format, which then decides the size")
+    hidden_size: int = setting(E1Config.hidden_size, "the width")
+    intermediate_size: int | None = setting(None, "the MLP's inner width; null = 3 x hidden_size")
+    num_hidden_layers: int = setting(E1Config.num_hidden_layers, "the depth")
+    num_attention_heads: int = setting(E1Config.num_attention_heads, "query heads")
+    num_key_value_heads: int | None = setting(None, "key and value heads; null = as many as query heads")
+    global_attention_every_n_layers: int = setting(3, "every n-th layer also sees the earlier homologs; 0 = none")
+    gradient_checkpointing: bool = setting(False, "save memory by computing each layer again in the backward pass")
+
+    def build(self) -> E1ForMaskedLM:
+        shape = asdict(self)
+        del shape["pretrained"], shape["gradient_checkpointing"]
+        if self.pretrained is None:
+            if self.intermediate_size is None:
+                shape["intermediate_size"] = 3 * self.hidden_size
+            model = E1ForMaskedLM(E1Config(**shape))
+        else:
+            model = E1ForMaskedLM.from_pretrained(self.pretrained).train()
+            for name, value in shape.items():
+                if value not in (getattr(ModelConfig, name), actual := getattr(model.config, name)):
+                    raise ConfigError(f"model.{name}={value}, but model.pretrained has {actual}; leave one of them out")
+        model.config.gradient_checkpointing = self.gradient_checkpointing
+        return model
+
+
+@dataclass
+class DatasetConfig:
+    train: str | None = setting(None, "a FASTA file, a table, an alignment or a folder of them; null = the sample")
+    eval: str | None = setting(None, "the same for evaluation; null = a held-out part of dataset.train")
+    eval_share: float = setting(0.05, "the share of sequences, or of families, that is held out; 0 = none")
+    max_tokens: int = setting(1024, "longer sequences are cropped to this; each has 4 tokens besides its residues")
+    column: str | None = setting(None, "a table's sequence column; null = found by its name")
+    skip_invalid: bool = setting(False, "leave out and count records that are no proteins, instead of stopping")
+    cache_dir: str | None = setting(None, "null = $ACCEL_TRAINER_CACHE, else ~/.cache/accel_trainer")
+    homologs: bool | None = setting(None, "put homologs before each query; null = for folders, .a3m and .a2m")
+    max_row_tokens: int = setting(2048, "most tokens in a row of homologs and query")
+    max_sequences: int = setting(16, "most sequences in such a row, the query included")
+    min_identity: float = setting(0.0, "the least identity of a homolog to its query")
+    max_identity: float = setting(0.95, "the most; near-copies would give the masked residues away")
+    queries_per_family: int | None = setting(128, "most rows that an alignment gives in an epoch; null = all members")
+
+    def build(self) -> tuple[ProteinDataset, ProteinDataset | None]:
+        """The training data and the evaluation data."""
+        data = self._open(self.train or SAMPLE_PROTEINS)
+        if self.eval:
+            return data, self._open(self.eval)
+        train, held_out = data.split(self.eval_share)
+        if self.eval_share and not len(held_out):
+            warn_once(f"{self.train} has only one distinct sequence, so nothing is held out; set dataset.eval")
+        return train, held_out if len(held_out) else None
+
+    def _open(self, source: str | Path) -> ProteinDataset:
+        path = Path(source).expanduser()
+        if self.homologs or (self.homologs is None and has_alignment_ending(path)) or path.is_dir():
+            return HomologDataset(
+                path,
+                self.max_tokens,
+                max_row_tokens=self.max_row_tokens,
+                max_sequences=1 if self.homologs is False else self.max_sequences,
+                min_identity=self.min_identity,
+                max_identity=self.max_identity,
+                queries_per_family=self.queries_per_family,
+                skip_invalid=self.skip_invalid,
+                cache_dir=self.cache_dir,
+            )
+        return SequenceDataset(
+            path, self.max_tokens, skip_invalid=self.skip_invalid, column=self.column, cache_dir=self.cache_dir
+        )
+
+
+@dataclass
+class MaskingConfig:
+    mask_rate: float = setting(0.15, "the share of residues that are targets")
+    mask_share: float = setting(0.8, "the share of targets that become ?")
+    random_share: float = setting(0.1, "the share of targets that become a random amino acid")
+    mask_homologs: bool = setting(False, "choose targets in the homologs too")
+
+    def build(self, pad_to_multiple_of: int = 1) -> E1Collator:
+        # The dataset's settings and the model limit the rows, so the collator needs no limits of its own.
+        limits = DataPrepConfig(max_num_sequences=sys.maxsize, max_num_positions_within_seq=sys.maxsize)
+        return E1Collator(**asdict(self), pad_to_multiple_of=pad_to_multiple_of, data_prep_config=limits)

@@ -1,0 +1,243 @@
+"""A protein encoder that reads a query after its homologs, with the architecture and parameter names of Profluent-E1.
+
+Under `torch.compile` the two outer `forward`s stay in Python, because `sequence_lengths` differs in every batch.
+What is compiled is one layer, which all layers share, and the head.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from accel_trainer.errors import CheckpointError
+from accel_trainer.protein.attention import Lengths, Pattern, plan_attention
+from accel_trainer.protein.model_config import ACTIVATIONS, E1Config
+from accel_trainer.protein.pretrained import find_pretrained, read_weights, write_weights
+from accel_trainer.protein.tokenizer import PAD
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class E1Output(NamedTuple):
+    """`loss` is the mean over the `weight` targets. Both are None without labels."""
+
+    loss: Tensor | None
+    weight: Tensor | None
+    logits: Tensor
+    embeddings: Tensor
+
+
+def _compute_dtype(hidden: Tensor) -> torch.dtype:
+    kind = hidden.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+
+
+@torch.compiler.disable
+def _rotation(positions: Tensor, theta: float, head_size: int, hidden: Tensor) -> Rotation:
+    """Cosines and signed sines. No table is kept, so no row is too long, and a cast of the model rounds no angle."""
+    frequencies = 1 / theta ** (torch.arange(0, head_size, 2, device=positions.device).float() / head_size)
+    angles = positions[:, :, None, None] * frequencies
+    cos, sin = angles.cos().to(_compute_dtype(hidden)), angles.sin().to(_compute_dtype(hidden))
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.addcmul(heads * cos, torch.cat([second, first], dim=-1), signed_sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: E1Config) -> None:
+        super().__init__()
+        self.head_size, self.clip = config.head_size, config.clip_qkv
+        self.heads_per_key = config.num_attention_heads // (config.num_key_value_heads or config.num_attention_heads)
+        size = config.hidden_size
+        self.q_proj = nn.Linear(size, size, bias=False)
+        self.k_proj = nn.Linear(size, size // self.heads_per_key, bias=False)
+        self.v_proj = nn.Linear(size, size // self.heads_per_key, bias=False)
+        self.o_proj = nn.Linear(size, size, bias=False)
+
+    def forward(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
+        hidden = hidden.to(_compute_dtype(hidden))  # autocast would make, and keep, a copy for each projection
+        query, key, value = (self._heads(project(hidden)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        query, key = _rotate(query, *rotation), _rotate(key, *rotation)
+        if self.heads_per_key > 1:
+            # Not `enable_gqa`: with a mask, CUDA may then fall back to the kernel whose memory is quadratic.
+            key, value = (each.repeat_interleave(self.heads_per_key, dim=2) for each in (key, value))
+        return self.o_proj(pattern(query, key, value).flatten(2))
+
+    def _heads(self, projected: Tensor) -> Tensor:
+        if self.clip is not None:
+            projected = functional.hardtanh(projected, -self.clip, self.clip)  # a clamp whose backward is one kernel
+        return projected.unflatten(-1, (-1, self.head_size))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: E1Config) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[config.hidden_act]
+        self.w1 = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.w2 = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.w3 = nn.Linear(config.hidden_size, config.intermediate_size, bias=False) if config.gated_mlp else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(_compute_dtype(hidden))
+        inner = self.activation(self.w1(hidden))
+        return self.w2(inner if self.w3 is None else inner * self.w3(hidden))
+
+
+class _Group(nn.Module):
+    """Only a level in the names of E1's parameters."""
+
+    def __init__(self, **children: nn.Module) -> None:
+        super().__init__()
+        for name, child in children.items():
+            self.add_module(name, child)
+
+
+class E1Layer(nn.Module):
+    def __init__(self, config: E1Config) -> None:
+        super().__init__()
+        self.config = config
+        self.norm_attn_norm: Any = _Group(
+            input_layernorm=nn.RMSNorm(config.hidden_size, config.rms_norm_eps),
+            self_attn=Attention(config),
+            post_attention_layernorm=nn.RMSNorm(config.hidden_size, config.rms_norm_eps),
+        )
+        self.ffn: Any = _Group(mlp=MLP(config))
+
+    def forward(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
+        if self.config.gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(self._transform, hidden, rotation, pattern, use_reentrant=False)
+        return self._transform(hidden, rotation, pattern)
+
+    def _transform(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
+        block = self.norm_attn_norm
+        hidden = hidden + block.self_attn(block.input_layernorm(hidden), rotation, pattern)
+        return hidden + self.ffn.mlp(block.post_attention_layernorm(hidden))
+
+
+class E1Encoder(nn.Module):
+    def __init__(self, config: E1Config) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_seq_id = nn.Embedding(config.max_num_sequences, config.hidden_size)
+        self.layers = nn.ModuleList(E1Layer(config) for _ in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    @torch.compiler.disable(recursive=False)
+    def forward(
+        self,
+        input_ids: Tensor,
+        within_seq_position_ids: Tensor,
+        global_position_ids: Tensor,
+        sequence_ids: Tensor,
+        sequence_lengths: Lengths | None = None,
+    ) -> Tensor:
+        config = self.config
+        own_sequence, own_prefix = plan_attention(sequence_ids, sequence_lengths, config.max_num_sequences)
+        hidden = self.embed_tokens(input_ids) + self.embed_seq_id(sequence_ids.clamp(min=0))
+        size, every = hidden.shape[-1] // config.num_attention_heads, config.global_attention_every_n_layers
+        local = _rotation(within_seq_position_ids, config.rope_theta_within_seq, size, hidden), own_sequence
+        overall = _rotation(global_position_ids, config.rope_theta_global, size, hidden), own_prefix
+        for number, layer in enumerate(self.layers, start=1):
+            hidden = layer(hidden, *(overall if every > 0 and number % every == 0 else local))
+        return self.norm(hidden)
+
+
+class E1ForMaskedLM(nn.Module):
+    _no_split_modules: ClassVar[list[str]] = ["E1Layer"]
+
+    def __init__(self, config: E1Config | None = None) -> None:
+        super().__init__()
+        self.config = config = replace(config) if config else E1Config()
+        self.model = E1Encoder(config)
+        size = config.hidden_size
+        to_logits = nn.Linear(size, config.vocab_size)
+        self.mlm_head = nn.Sequential(
+            nn.Linear(size, size), nn.GELU(), nn.LayerNorm(size, config.rms_norm_eps), to_logits
+        )
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=config.initializer_range)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
+        if self.config.tie_word_embeddings:
+            self.mlm_head[-1].weight = self.model.embed_tokens.weight
+
+    def gradient_checkpointing_enable(self) -> None:
+        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        self.config.gradient_checkpointing = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.config.gradient_checkpointing = False
+
+    @torch.compiler.disable(recursive=False)
+    def forward(
+        self,
+        input_ids: Tensor,
+        within_seq_position_ids: Tensor,
+        global_position_ids: Tensor,
+        sequence_ids: Tensor,
+        labels: Tensor | None = None,
+        sequence_lengths: Lengths | None = None,
+        context: object = None,
+        context_len: object = None,
+    ) -> E1Output:
+        """With `sequence_lengths`, nothing is read back from the device.
+
+        `context` and `context_len` are ignored: they let a batch of `E1BatchPreparer` be passed whole.
+        """
+        embeddings = self.model(input_ids, within_seq_position_ids, global_position_ids, sequence_ids, sequence_lengths)
+        return self._predict(embeddings, labels)
+
+    def _predict(self, embeddings: Tensor, labels: Tensor | None) -> E1Output:
+        logits = self.mlm_head(embeddings).float()
+        if labels is None:
+            return E1Output(None, None, logits, embeddings)
+        total = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=PAD, reduction="sum")
+        targets = (labels != PAD).sum()
+        return E1Output(total / targets.clamp(min=1), targets, logits, embeddings)
+
+    @classmethod
+    def from_pretrained(
+        cls, folder_or_repo: str | Path, *, dtype: torch.dtype = torch.float32, revision: str | None = None
+    ) -> Self:
+        """Load weights in E1's format, whole or sharded, into `dtype`, whatever type they are stored in.
+
+        Profluent's published weights have their own licence, with attribution terms.
+        """
+        folder = find_pretrained(folder_or_repo, revision=revision)
+        config = E1Config.from_pretrained(folder)
+        # Copies, since the tensors that safetensors returns change when their file does.
+        weights = {name: tensor.to(dtype, copy=True) for name, tensor in read_weights(folder).items()}
+        if config.tie_word_embeddings and "model.embed_tokens.weight" in weights:
+            weights["mlm_head.3.weight"] = weights["model.embed_tokens.weight"]
+        with torch.device("meta"):
+            model = cls(replace(config, dtype=_dtype_name(weights)))
+        try:
+            model.load_state_dict(weights, assign=True)
+        except RuntimeError as error:
+            problem = " ".join(str(error).split())[:400]
+            raise CheckpointError(f"the weights in {folder} do not fit its config.json: {problem}") from error
+        model.tie_weights()
+        return model.eval()
+
+    def save_pretrained(self, folder: str | Path, state_dict: Mapping[str, Tensor] | None = None) -> None:
+        """Write `config.json` and `model.safetensors`, with `state_dict` in place of the live weights if given."""
+        weights = self.state_dict() if state_dict is None else state_dict
+        replace(self.config, dtype=_dtype_name(weights)).save_pretrained(folder)
+        write_weights(Path(folder), weights)
+
+
+def _dtype_name(weights: Mapping[str, Tensor]) -> str:
+    return next((str(tensor.dtype).removeprefix("torch.") for tensor in weights.values()), "float32")
