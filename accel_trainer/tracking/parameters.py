@@ -33,8 +33,8 @@ def parameter_table(model: Model, depth: int | None = None) -> Table:
     if depth is not None:
         parts = _parts(named, depth)
     else:
-        deepest_first = (_parts(named, depth) for depth in (3, 2, 1))
-        parts = next((parts for parts in deepest_first if len(parts) <= MAX_ROWS), None) or _folded(_parts(named, 1))
+        short = [parts for depth in (1, 2, 3) if len(parts := _parts(named, depth)) <= MAX_ROWS]
+        parts = short[-1] if short else _folded(_parts(named, 1))
 
     table = Table(box=box.ROUNDED, border_style="dim")
     table.add_column("part", overflow="fold")

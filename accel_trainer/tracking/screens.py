@@ -27,12 +27,28 @@ def as_text(content: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def write_plainly(stream: TextIO, text: str) -> None:
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    # A closed pipe or a lost terminal must not end the run: the log file has the same lines.
-    with contextlib.suppress(OSError, ValueError):
-        stream.write(text.encode(encoding, "replace").decode(encoding) + "\n")
-        stream.flush()
+class _Forgiving:
+    """A closed pipe, a lost terminal or a narrow encoding must not end the run: the log file has the same lines."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.write(text.encode(encoding, "replace").decode(encoding))
+            self._stream.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+def write_plainly(stream: TextIO | None, text: str) -> None:
+    if stream is not None:
+        _Forgiving(stream).write(text + "\n")
 
 
 class Screen:
@@ -66,10 +82,7 @@ class Terminal(Screen):
         console.show_cursor(True)  # a killed run could not bring it back
 
     def show(self, content: RenderableType) -> None:
-        if isinstance(content, str):
-            content = content.encode(self._console.encoding, "replace").decode(self._console.encoding)
-        with contextlib.suppress(OSError):
-            self._console.print(content, soft_wrap=isinstance(content, str))
+        self._console.print(content, soft_wrap=isinstance(content, str))
 
     def warn(self, text: str) -> None:
         if self._shares_stderr:
@@ -78,12 +91,10 @@ class Terminal(Screen):
             super().warn(text)
 
     def refresh(self, board: Board) -> None:
-        with contextlib.suppress(OSError):
-            self._live.update(draw(board, *self._console.size) if board.positions else "", refresh=True)
+        self._live.update(draw(board, *self._console.size) if board.positions else "", refresh=True)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._live.stop()
+        self._live.stop()
 
 
 class Notebook(Screen):
@@ -108,14 +119,14 @@ class Notebook(Screen):
 def open_screen() -> Screen:
     if Console().is_jupyter:
         return Notebook()
-    if isinstance(sys.stdout, FileProxy):  # another live view has the terminal
+    # Rich takes a pipe for a terminal if FORCE_COLOR is set. A FileProxy means that another view has the terminal.
+    if sys.stdout is None or isinstance(sys.stdout, FileProxy) or not sys.stdout.isatty():
         return Screen()
-    console = _console(sys.stdout)
-    # FORCE_COLOR makes Rich take a pipe for a terminal.
-    return Terminal(console) if sys.stdout.isatty() and console.is_interactive else Screen()
+    console = _console(_Forgiving(sys.stdout))
+    return Terminal(console) if console.is_interactive else Screen()
 
 
-def _console(file: TextIO, **options: Any) -> Console:
+def _console(file: Any, **options: Any) -> Console:
     return Console(file=file, markup=False, emoji=False, highlight=False, force_jupyter=False, **options)
 
 

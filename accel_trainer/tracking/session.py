@@ -44,6 +44,7 @@ class RunTracking:
         self._writer: RunWriter | None = None
         self._services: Services | None = None
         self._has_rewound = False
+        self._last_split = TRAIN
         if self._output.is_main and "tensorboard" in trackers:
             from accel_trainer.tracking import events
 
@@ -106,7 +107,7 @@ class RunTracking:
         best_metric: float | None,
         patience_left: int | None,
     ) -> None:
-        """Print a summary. The running means of training start again from here."""
+        """Print a summary of the evaluation whose results were just recorded."""
         if not self._output.is_main:
             return
         notes = []
@@ -117,7 +118,6 @@ class RunTracking:
             notes.append(f"patience left {patience_left}")
         self._board.status = ", ".join(notes)
         self._board.remove_bars(keep=TRAIN)
-        self._background.submit(self._board.reset_means, TRAIN)
         keys = dict.fromkeys(key for metrics in results.values() for key in metrics)
         rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
         title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
@@ -138,6 +138,9 @@ class RunTracking:
                 self._writer.add_record(step, split, news, wall_time)
             if self._services is not None:
                 self._services.add_record(step, split, news)
+        if split == TRAIN and self._last_split != TRAIN:
+            self._board.reset_means(TRAIN)  # the running means are those since the last evaluation
+        self._last_split = split
         for key, value in metrics.items():
             if split == TRAIN and key in GAUGES:
                 self._board.gauges[key] = value

@@ -48,6 +48,7 @@ class Tracker:
         self.history: dict[str, dict[str, list[tuple[int, float]]]] = {}
         self.board = Board()
         self.output = Output(self.board, None if log_file is None else Path(log_file).absolute())
+        self._newest_keys: dict[str, set[str]] = {}  # so that a key which comes now and then is not logged in between
 
     def __enter__(self) -> Self:
         self.output.open()
@@ -77,6 +78,7 @@ class Tracker:
                 for key, (value, weight) in means.items():
                     self.board.add(label, key, value, weight)
                 values = {key: value for key, (value, _) in means.items()}
+                self._newest_keys[label] = set(values)
                 done = self.board.positions.get(label, (0, length))[0] + 1
                 self.board.positions[label] = done, length
                 if self.output.is_main and (done == length or time.monotonic() - last_line > LINE_SECONDS):
@@ -101,8 +103,10 @@ class Tracker:
             def logged(*args: P.args, **kwargs: P.kwargs) -> T:
                 output = function(*args, **kwargs)
                 for key, mean in self._tracked(label).items():
-                    if mean.count or mean.nonfinite:
-                        self._record(label, key, mean.latest if value_type == "value" else mean.mean, history)
+                    if value_type == "value" and key in self._newest_keys.get(label, ()):
+                        self._record(label, key, mean.latest, history)
+                    elif value_type == "mean" and (mean.count or mean.nonfinite):
+                        self._record(label, key, mean.mean, history)
                 return output
 
             return logged

@@ -77,6 +77,7 @@ def _metrics_and_curve(board: Board, max_rows: int) -> Table:
     table.add_column("latest", justify="right", min_width=8)
     table.add_column("mean", justify="right", min_width=8)
     rows = [(label, key, mean) for label, means in list(board.means.items()) for key, mean in list(means.items())]
+    rows.sort(key=lambda row: row[1] != "loss")  # the last to be cut off in a low terminal
     for label, key, mean in rows[:max_rows]:
         average = format_metric(key, mean.mean) if mean.count or mean.nonfinite else ""
         table.add_row(Text(f"{key}/{label}"), format_metric(key, mean.latest), average)
