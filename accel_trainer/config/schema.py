@@ -1,5 +1,7 @@
 """Every setting, with its default and its meaning."""
 
+# ruff: noqa: RUF009  (`setting` returns a field)
+
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar

@@ -1,0 +1,211 @@
+"""The `accel-trainer` command. Each command imports what it needs, so that listing runs never waits for torch."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from accel_trainer import __version__
+from accel_trainer.errors import AccelTrainerError, RunError
+
+_CURVE_WIDTH = 40
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 on success, 1 for an error or a damaged checkpoint, 2 for wrong usage, and 130 after Ctrl-C."""
+    arguments = _parser().parse_args(argv)
+    try:
+        status = arguments.command(arguments) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (AccelTrainerError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="accel-trainer",
+        description="Find, compare, verify and share training runs.",
+        epilog="RUN is a run's number, its folder, or latest.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Callable[..., int | None], *, run: bool = True, data: bool = True) -> Any:
+        options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        options.set_defaults(command=command)
+        if run:
+            options.add_argument("run", metavar="RUN", help="a run's number, its folder, or latest")
+        if command is not _login:
+            options.add_argument("--root", help="where the numbered runs are (default: $OUTPUT_DIR, else ./logs)")
+        if data:
+            options.add_argument("--json", action="store_true", help="print JSON")
+        return options
+
+    add("runs", _runs, run=False)
+    add("show", _show)
+    add("compare", _compare).add_argument("others", metavar="RUN", nargs="+")
+    add("verify", _verify)
+    export = add("export", _export, data=False)
+    export.add_argument("folder", metavar="FOLDER")
+    export.add_argument("--checkpoint", default="best", help="best (the default), latest or a step")
+    export.add_argument("--dtype", help="cast the weights to bf16, fp16 or fp32")
+    add("login", _login, run=False, data=False).add_argument("--token", help="store this token without asking")
+    push = add("push", _push, data=False)
+    push.add_argument("repo", metavar="REPO", help="as in user/model")
+    push.add_argument("--push", choices=["best", "last", "checkpoints"], default="best", help="what (default: best)")
+    push.add_argument("--public", action="store_true", help="allow a public repo")
+    return parser
+
+
+def _runs(arguments: argparse.Namespace) -> None:
+    """list the runs, with their state, step and best metric"""
+    from accel_trainer.runs.catalog import runs_root
+    from accel_trainer.runs.summary import all_runs, summarize
+
+    root = runs_root(arguments.root)
+    if arguments.root and not root.is_dir():
+        raise RunError(f"--root {root} is not a folder")
+    runs = [summarize(run) for run in all_runs(root)]
+    columns = ["number", "name", "state", "step", "best_metric", "best_step"]
+    if arguments.json:
+        _print_json(runs)
+    elif runs:
+        _print_table(columns, [[run[column] for column in columns] for run in runs])
+    else:
+        print(f"{root} holds no runs; --root names another folder")
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    """print a run's settings, curves and checkpoints"""
+    from accel_trainer.runs.details import describe_run
+    from accel_trainer.tracking.curves import sparkline
+
+    run = describe_run(_find(arguments.run, arguments.root))
+    if arguments.json:
+        _print_json(run)
+        return
+    facts = ["path", "experiment_id", "state", "step", "best_metric", "best_step"]
+    _print_table(["run", run["name"]], [[fact, run[fact]] for fact in facts])
+    print()
+    _print_table(["setting", "value"], [[key, _setting(value)] for key, value in run["settings"].items()])
+    print()
+    curves = [(name, curve["values"]) for name, curve in run["curves"].items()]
+    rows = [[name, values[0], sparkline(values, _CURVE_WIDTH), values[-1]] for name, values in curves]
+    _print_table(["metric", "first", "curve", "last"], rows)
+    print()
+    rows = [[Path(each["path"]).name, each["bytes"] / 1e6, "best" * each["best"]] for each in run["checkpoints"]]
+    _print_table(["checkpoint", "MB", ""], rows)
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    """print the settings that differ between runs, beside their results"""
+    from accel_trainer.runs.details import compare_runs
+
+    comparison = compare_runs([_find(run, arguments.root) for run in (arguments.run, *arguments.others)])
+    if arguments.json:
+        _print_json(comparison)
+        return
+    settings = [[key, *map(_setting, values)] for key, values in comparison["settings"].items()]
+    results = [[key, *values] for key, values in comparison["results"].items()]
+    header = ["", *(Path(run).name for run in comparison["runs"])]
+    _print_table(header, [*(settings or [["(same settings)"]]), [], *results])
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    """check every checkpoint of a run against its checksums"""
+    from accel_trainer.checkpoint.store import verify
+    from accel_trainer.runs.catalog import damaged_checkpoints, is_checkpoint
+    from accel_trainer.runs.summary import checkpoints_of
+
+    run = _find(arguments.run, arguments.root, or_checkpoint=True)
+    checked = {path: verify(path) for path in ([run] if is_checkpoint(run) else checkpoints_of(run))}
+    problems = {path: found for path, found in checked.items() if path.exists()}  # a live run rotates them
+    problems |= {path: ["set aside as damaged; delete it once it is not needed"] for path in damaged_checkpoints(run)}
+    if not problems:
+        raise RunError(f"{run} has no checkpoint to verify")
+    if arguments.json:
+        _print_json([{"path": str(path), "ok": not found, "problems": found} for path, found in problems.items()])
+    else:
+        _print_table(["checkpoint", "result"], [[p.name, "; ".join(found) or "ok"] for p, found in problems.items()])
+    return int(any(problems.values()))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    """write a checkpoint's weights to a folder of their own"""
+    from accel_trainer.checkpoint.store import select
+
+    which = int(arguments.checkpoint) if arguments.checkpoint.isdecimal() else arguments.checkpoint
+    checkpoint = select(_find(arguments.run, arguments.root, or_checkpoint=True), which)
+
+    from accel_trainer.checkpoint.export import export_checkpoint
+    from accel_trainer.precision import resolve_dtype
+
+    dtype = resolve_dtype(arguments.dtype) if arguments.dtype else None
+    print(f"Exported {checkpoint.name} to {export_checkpoint(checkpoint, Path(arguments.folder), dtype=dtype)}")
+
+
+def _login(arguments: argparse.Namespace) -> None:
+    """log in to the Hugging Face Hub"""
+    from accel_trainer.hub.auth import login
+
+    print(f"Logged in as {login(arguments.token)}")
+
+
+def _push(arguments: argparse.Namespace) -> None:
+    """upload a run's model to the Hugging Face Hub"""
+    run = _find(arguments.run, arguments.root)
+
+    from accel_trainer.hub.publisher import push_run
+
+    print(push_run(run, arguments.repo, private=not arguments.public, push=arguments.push))
+
+
+def _find(reference: str, root: str | None, or_checkpoint: bool = False) -> Path:
+    from accel_trainer.runs.catalog import find_run, is_checkpoint, is_run, runs_root
+
+    path = find_run(reference, runs_root(root))
+    if not (is_run(path) or (or_checkpoint and is_checkpoint(path))):
+        raise RunError(f"{path} is not a run's folder; `accel-trainer runs` lists them")
+    return path
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _print_table(header: list[str], rows: list[list[Any]]) -> None:
+    def cell(value: Any) -> str:
+        return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+
+    lines = [[cell(value) for value in row] + [""] * (len(header) - len(row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        text = "  ".join(map(str.ljust, line, widths)).rstrip()
+        print(text.encode(encoding, "replace").decode(encoding))
+
+
+def _print_json(data: Any) -> None:
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: finite(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(finite(data), indent=2))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

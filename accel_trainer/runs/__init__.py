@@ -1,0 +1,1 @@
+"""Run folders: making them, finding them again, and what is recorded in them."""

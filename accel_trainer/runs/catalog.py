@@ -1,0 +1,112 @@
+"""Numbering runs, and finding them again."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from accel_trainer.checkpoint.store import list_checkpoints
+from accel_trainer.errors import RunError
+
+logger = logging.getLogger(__name__)
+_NUMBERED = re.compile(r"([0-9]{4,})_(.*)", re.DOTALL)
+_MOST_LISTED = 20
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def runs_root(root: str | Path | None = None) -> Path:
+    return absolute(root or os.environ.get("OUTPUT_DIR") or "logs")
+
+
+def number_and_name(run: Path) -> tuple[int | None, str]:
+    match = _NUMBERED.fullmatch(run.name)
+    return (int(match[1]), match[2]) if match else (None, run.name)
+
+
+def numbered_runs(root: Path) -> list[tuple[int, Path]]:
+    """Oldest first."""
+    entries = [(number_and_name(path)[0], path) for path in root.iterdir()] if root.is_dir() else []
+    return sorted((number, path) for number, path in entries if number is not None and path.is_dir())
+
+
+def is_run(folder: Path) -> bool:
+    ours = (".lock", "environment.json", "metrics.jsonl")
+    return any(os.path.exists(folder / name) for name in ours) or (os.access(folder, os.R_OK) and has_progress(folder))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() or bool(re.fullmatch(r"checkpoint-\d+", folder.name))
+
+
+def damaged_checkpoints(run: Path) -> list[Path]:
+    return sorted((run / "checkpoints").glob("*damaged*"))
+
+
+def has_progress(run: Path) -> bool:
+    """Whether the run ever completed a checkpoint, even one since set aside."""
+    folder = run / "checkpoints"
+    return folder.is_dir() and bool(list_checkpoints(folder) or damaged_checkpoints(run))
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[/\\\x00-\x1f]+", "_", name)
+
+
+def make_numbered_run(root: Path, name: str) -> Path:
+    """Jobs with different names must not share a number, so the number alone is claimed first."""
+    root.mkdir(parents=True, exist_ok=True)
+    number = max((number for number, _ in numbered_runs(root)), default=0)
+    while True:
+        number += 1
+        claim = root / f".claim-{number}"
+        try:
+            claim.mkdir()
+        except FileExistsError:
+            continue
+        try:
+            if number not in dict(numbered_runs(root)):
+                return claim.rename(root / f"{number:04d}_{folder_name(name)}")
+        except OSError:
+            claim.rmdir()
+            raise
+        claim.rmdir()
+
+
+def find_run(reference: str | int | Path, root: Path) -> Path:
+    """The path that a number, a path, the name of a folder under `root`, or "latest" (the newest run) stands for."""
+    text, runs = str(reference), numbered_runs(root)
+    if isinstance(reference, Path) or not (text.isdecimal() or text == "latest"):
+        for path in (absolute(text), root / text):
+            if path.exists():
+                return path
+        raise RunError(f"{absolute(text)} does not exist; {_listing(root)}")
+    found = [
+        path for number, path in (runs[-1:] if text == "latest" else runs) if text == "latest" or number == int(text)
+    ]
+    if not found:
+        raise RunError(f"there is no run {text}; {_listing(root)}")
+    if len(found) > 1:
+        raise RunError(f"{' and '.join(map(str, found))} share a number; give the path")
+    return found[0]
+
+
+def latest_with_progress(root: Path, name: str | None = None) -> Path:
+    """The newest run with a checkpoint. A launch that is just starting has none, so cannot change the answer."""
+    runs = [path for _, path in numbered_runs(root) if name is None or number_and_name(path)[1] == folder_name(name)]
+    for run in reversed(runs):
+        if has_progress(run):
+            if run != runs[-1]:
+                logger.warning("latest is %s, because %s has no checkpoint", run.name, runs[-1].name)
+            return run
+    raise RunError(f"there is no latest run{f' named {name}' if name else ''} with a checkpoint; {_listing(root)}")
+
+
+def _listing(root: Path) -> str:
+    names = [path.name for _, path in numbered_runs(root)]
+    if not names:
+        return f"{root} holds no runs"
+    earlier = f"{len(names) - _MOST_LISTED} earlier runs and " if len(names) > _MOST_LISTED else ""
+    return f"{root} holds {earlier}{', '.join(names[-_MOST_LISTED:])}"

@@ -1,0 +1,215 @@
+"""The folder that a launch writes to."""
+
+import json
+import logging
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from accel_trainer import distributed
+from accel_trainer.config.redaction import NOT_STORED, secret_values, storable
+from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.text import write_yaml
+from accel_trainer.config.trees import Tree, as_tree, flatten, lookup
+from accel_trainer.errors import ConfigError, RunError
+from accel_trainer.files import write_atomically
+from accel_trainer.runs import catalog, lock, restarts, snapshot
+from accel_trainer.runs.environment import describe_environment
+from accel_trainer.runs.naming import experiment_id
+from accel_trainer.runs.resuming import Start, plan_start
+from accel_trainer.runs.stored import needing_trust, read_stored, split_known
+from accel_trainer.runs.summary import read_json
+
+logger = logging.getLogger(__name__)
+
+VISIBILITY_TIMEOUT = 60.0  # NFS may cache a folder's entries for this long
+
+
+class Run:
+    """`resume_from` is None for a fresh start, `dir` when continuing in place, or else the folder to start from."""
+
+    def __init__(self, folder: Path, start: Start) -> None:
+        self.dir = folder
+        self.resume_from = start.source
+        self._start = start
+        self._lock: lock.Lock | None = None
+        self._recorded = False
+
+    def lock(self) -> None:
+        distributed.on_main(self._acquire)
+
+    def unlock(self) -> None:
+        """Waits for no other process, so it is safe while an error unwinds."""
+        self._lock = None
+
+    def record(self, config: TrainerConfig) -> None:
+        """Report how `config` differs from the resumed run's, and store it with the environment and the code."""
+        distributed.on_main(lambda: self._record(config))
+
+    def report(self, status: dict[str, Any]) -> None:
+        """Write status.json for the command line. A failure here must not hide the error that is being reported."""
+        if not distributed.is_main():
+            return
+        finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in status.items()}
+        try:
+            write_atomically(self.dir / "status.json", json.dumps(finite, indent=2) + "\n")
+        except OSError as error:
+            logger.warning("Cannot write %s: %s", self.dir / "status.json", error.strerror)
+
+    def _acquire(self) -> None:
+        with _writing(self.dir):
+            self._lock = lock.acquire(self.dir)
+
+    def _record(self, config: TrainerConfig) -> None:
+        settings = storable(as_tree(config))
+        stored_config = self.dir / "config.yaml" if self._recorded else self._start.stored_config
+        if stored_config:
+            self._carry_over(read_stored(stored_config), settings, config)
+        elif self.resume_from:
+            logger.warning("%s has no config.yaml, so the settings cannot be compared with its own", self.resume_from)
+        with _writing(self.dir):
+            write_atomically(self.dir / "config.yaml", write_yaml(settings))
+            if not self._recorded:
+                self._record_launch(config)
+        self._recorded = True
+
+    def _carry_over(self, stored: Tree, settings: Tree, config: TrainerConfig) -> None:
+        """Sections that this config's schema lacks stay in the file, for the script that has them."""
+        known, unknown = split_known(stored, type(config))
+        if self._start.downloaded and not config.run.trust_remote:
+            for key in needing_trust(unknown):  # stored here, they would be trusted at the next resume
+                lookup(unknown, key[:-1])[key[-1]] = NOT_STORED
+        _report_overrides(flatten(known), flatten(settings), ("run.", "hub.") if self._start.downloaded else ("run.",))
+        if unknown:
+            logger.info(
+                "Stored settings that this config does not have are kept, but unused: %s", ", ".join(flatten(unknown))
+            )
+        _fill_in(settings, unknown)
+        if not self._start.downloaded:
+            settings["run"]["init_from"] = settings["run"]["init_from"] or lookup(stored, ("run", "init_from"))
+
+    def _record_launch(self, config: TrainerConfig) -> None:
+        secrets = secret_values(as_tree(config))
+        script = snapshot.launched_script()
+        project = snapshot.project_root(script)
+        launch = {
+            "experiment_id": experiment_id(config),
+            "code": snapshot.save_snapshot(self.dir, project, script, config.run.snapshot_exclude, secrets),
+            **describe_environment(project, secrets),
+        }
+        if previous := read_json(self.dir / "environment.json"):
+            launch["earlier_launches"] = [*previous.pop("earlier_launches", []), previous]
+        write_atomically(self.dir / "environment.json", json.dumps(launch, indent=2) + "\n")
+
+
+def open_run(config: TrainerConfig) -> Run:
+    """Make or find the run's folder, and lock it. Every process calls this."""
+    starts = distributed.on_all(lambda: plan_start(config.run))
+    start = starts[distributed.rank() if distributed.has_group() else 0]
+    launchers = distributed.gather(restarts.launcher())
+    folder = distributed.on_main(lambda: _make_folder(start, config, launchers))
+    run = Run(folder, start)
+    try:
+        run.lock()
+        if distributed.has_group():
+            _check_visible(folder)
+        _check_agreement(starts)
+        distributed.on_main(lambda: _check_unchanged(start, folder))
+    except BaseException:
+        run.unlock()
+        raise
+    restarts.note_opened(folder)
+    return run
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write to {folder}: {error.strerror}; mend that, or change run.root or run.dir"
+        ) from error
+
+
+def _make_folder(start: Start, config: TrainerConfig, launchers: list[str | None]) -> Path:
+    if start.folder is None:
+        root = catalog.runs_root(config.run.root)
+        with _writing(root):
+            folder = catalog.make_numbered_run(root, config.run.name)
+            restarts.mark(folder, launchers)
+        return folder
+    if (start.folder / "config.yaml").exists() and not catalog.is_run(start.folder):
+        raise ConfigError(f"run.dir {start.folder} is no run, and its config.yaml would be overwritten; choose another")
+    with _writing(start.folder):
+        start.folder.mkdir(parents=True, exist_ok=True)
+    return start.folder
+
+
+def _check_visible(folder: Path) -> None:
+    """A folder of the same name on another machine's own disk would lack this file."""
+
+    def write_probe() -> Path:
+        probe = folder / f".probe-{uuid.uuid4().hex}"
+        with _writing(folder):
+            probe.touch()
+        return probe
+
+    def find_probe() -> None:
+        deadline = time.monotonic() + VISIBILITY_TIMEOUT
+        while not probe.exists():
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"process {distributed.rank()} on {socket.gethostname()} cannot see {folder}; "
+                    "put run.root or run.dir on a file system that all machines share"
+                )
+            time.sleep(0.1)
+            with suppress(OSError):
+                os.listdir(folder)  # prompts a network file system to look again
+
+    probe = distributed.on_main(write_probe)
+    try:
+        distributed.on_all(find_probe)
+    finally:
+        if distributed.is_main():
+            probe.unlink(missing_ok=True)
+
+
+def _check_agreement(starts: list[Start]) -> None:
+    sources = ["the Hub" if start.downloaded else str(start.source or "nothing") for start in starts]
+    for rank, source in enumerate(sources):
+        if source != sources[0]:
+            raise RunError(
+                f"process 0 would resume {sources[0]}, but process {rank} {source}; "
+                "name the run by an absolute run.dir that all machines share"
+            )
+
+
+def _check_unchanged(start: Start, folder: Path) -> None:
+    if start.source != folder and catalog.has_progress(folder):
+        raise RunError(f"another job saved a checkpoint in {folder} while this one was starting; launch it again")
+
+
+def _report_overrides(stored: dict[str, Any], current: dict[str, Any], ignored: tuple[str, ...]) -> None:
+    for key in stored | current:
+        before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
+        if before == after or key.startswith(ignored):
+            continue
+        if stored.get(key) == NOT_STORED:
+            logger.warning("%s was not stored with the run, and is now %s; give it again if it is needed", key, after)
+        else:
+            logger.warning("%s is now %s; the resumed run had %s", key, after, before)
+
+
+def _fill_in(settings: Tree, extra: Tree) -> None:
+    for name, value in extra.items():
+        if name not in settings:
+            settings[name] = value
+        elif isinstance(settings[name], dict):
+            _fill_in(settings[name], value)

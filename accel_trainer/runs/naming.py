@@ -1,0 +1,47 @@
+"""Names for experiments."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from accel_trainer.config.redaction import storable
+from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.trees import as_tree, flatten
+from accel_trainer.config.values import canonical_precision
+from accel_trainer.runs.configuration import resolve_config
+
+# These change where, how fast or in how many launches a run happens, but not what it computes.
+_INCIDENTAL_SECTIONS = ("run.", "checkpoint.", "log.", "hub.")
+_INCIDENTAL_KEYS = (
+    "compile",
+    "debug",
+    "train.max_time",
+    "train.find_unused_parameters",
+    "data.micro_batch_size",
+    "data.micro_batch_tokens",
+    "data.num_workers",
+)
+
+
+def experiment_id(config: TrainerConfig | Mapping[str, Any]) -> str:
+    """Twelve hex digits, the same for all configs that describe one experiment."""
+    config = config if isinstance(config, TrainerConfig) else resolve_config(config)
+    settings = {
+        key: value
+        for key, value in flatten(storable(as_tree(config))).items()
+        if key not in _INCIDENTAL_KEYS and not key.startswith(_INCIDENTAL_SECTIONS)
+    }
+    settings["precision"] = config.precision and canonical_precision(config.precision)
+    with_text_keys = json.loads(json.dumps(settings))  # keys of mixed types cannot be sorted
+    return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def readable_name(settings: Mapping[str, Any] | None = None, /, **more: Any) -> str:
+    """`readable_name(len=512, top_p=0.9)` is "len_512_top_p_0.90". It is safe as a file name."""
+    words = []
+    for name, value in {**(settings or {}), **more}.items():
+        short = isinstance(value, float) and float(f"{value:.2f}") == value  # rounding would give two values one name
+        words.append(f"{name}_{value:.2f}" if short else f"{name}_{value}")
+    return re.sub(r"[^\w.+-]+", "-", "_".join(words))
