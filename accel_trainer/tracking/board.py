@@ -1,7 +1,6 @@
 """What the live view shows. It has the same size after ten steps and after ten million."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from accel_trainer.tracking.curves import Curve
@@ -11,7 +10,7 @@ from accel_trainer.tracking.means import RunningMean
 
 @dataclass
 class Board:
-    """All but `gauges` and `status` is keyed by label. The training thread writes `positions` while another draws."""
+    """`positions` and `means` are keyed by label. One thread may write them while another draws, so readers copy."""
 
     title: str = ""
     status: str = ""
@@ -26,10 +25,8 @@ class Board:
         if key not in means:
             means[key] = RunningMean()
         means[key].update(value, weight)
-        if key == "loss":
-            if label not in self.curves:
-                self.curves[label] = Curve()
-            self.curves[label].add(value)
+        if is_loss(key):
+            self.curves.setdefault(f"{key}/{label}", Curve()).add(value)
 
     def reset_means(self, label: str) -> None:
         for mean in self.means.get(label, {}).values():
@@ -59,8 +56,10 @@ class Board:
         left = self.time_left(label, completed, total)
         return f"{label} {fraction(completed, total)}" + (f" ({left})" if left else "")
 
-    def latest(self, label: str) -> Mapping[str, float]:
-        return {key: mean.latest for key, mean in list(self.means.get(label, {}).items())}
+
+def is_loss(key: str) -> bool:
+    """With several models, each has its own: `generator/loss`."""
+    return key == "loss" or key.endswith("/loss")
 
 
 def fraction(completed: int, total: int | None) -> str:

@@ -193,7 +193,7 @@ class Tracker:
             "step": int(self.step),
             "metrics": _map_leaves(RunningMean.state_dict, self.metrics),
             "history": _map_leaves(lambda series: [[step, finite_or_none(v)] for step, v in series], self.history),
-            "curves": {label: asdict(curve) for label, curve in self.board.curves.items()},
+            "curves": {tag: asdict(curve) for tag, curve in self.board.curves.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -203,7 +203,7 @@ class Tracker:
         self.metrics = {label: {} for label in self.metrics} | _map_leaves(_restored_mean, state["metrics"])
         self.board.means = dict(self.metrics)
         self.board.curves = {
-            label: Curve(**{**curve, "points": list(curve["points"])}) for label, curve in state["curves"].items()
+            tag: Curve(**{**curve, "points": list(curve["points"])}) for tag, curve in state["curves"].items()
         }
 
     def _tracked(self, label: str) -> dict[str, RunningMean]:

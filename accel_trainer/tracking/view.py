@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from accel_trainer.tracking.board import Board, fraction
+from accel_trainer.tracking.board import Board, fraction, is_loss
 from accel_trainer.tracking.curves import chart, resample
 from accel_trainer.tracking.formatting import format_metric
 
@@ -77,7 +77,7 @@ def _metrics_and_curve(board: Board, max_rows: int) -> Table:
     table.add_column("latest", justify="right", min_width=8)
     table.add_column("mean", justify="right", min_width=8)
     rows = [(label, key, mean) for label, means in list(board.means.items()) for key, mean in list(means.items())]
-    rows.sort(key=lambda row: row[1] != "loss")  # the last to be cut off in a low terminal
+    rows.sort(key=lambda row: not is_loss(row[1]))  # the last to be cut off in a low terminal
     for label, key, mean in rows[:max_rows]:
         average = format_metric(key, mean.mean) if mean.count or mean.nonfinite else ""
         table.add_row(Text(f"{key}/{label}"), format_metric(key, mean.latest), average)
@@ -85,8 +85,9 @@ def _metrics_and_curve(board: Board, max_rows: int) -> Table:
         table.add_row(f"and {len(rows) - max_rows} more")
 
     layout = Table.grid(Column(), Column(ratio=1), padding=(0, 4), expand=True)
-    curves = [_Plot(f"loss/{label}", curve.points[:]) for label, curve in list(board.curves.items()) if curve.points]
-    layout.add_row(table, curves[0] if curves else "")
+    curves = [(tag, curve) for tag, curve in list(board.curves.items()) if curve.points]
+    curves.sort(key=lambda item: -len(item[1].points) * item[1].stride)  # training's has the most values
+    layout.add_row(table, _Plot(curves[0][0], curves[0][1].points[:]) if curves else "")
     return layout
 
 

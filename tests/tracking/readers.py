@@ -1,6 +1,7 @@
 """Reading a run's files the way other programs do."""
 
 import json
+import time
 from pathlib import Path
 
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
@@ -24,3 +25,10 @@ def strict_records(run_dir):
 
     lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

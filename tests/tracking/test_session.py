@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,7 @@ from accel_trainer.tracking import background, output
 from accel_trainer.tracking.routing import stop_routing
 from accel_trainer.tracking.session import RunTracking
 from tests.support.processes import Job, run_processes
-from tests.tracking.readers import events, scalars, strict_records
+from tests.tracking.readers import events, eventually, scalars, strict_records
 
 logger = logging.getLogger("accel_trainer.somewhere")
 CONFIG = {"run.name": "demo", "optimizer.params.lr": 0.001, "train.freeze": ["a"], "data.shuffle": True, "x": None}
@@ -42,13 +41,6 @@ def train(tracking, steps, loss=1.0):
     for step in steps:
         tracking.progress("train", step, 20)
         tracking.record(step, "train", {"loss": loss})
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_the_same_numbers_go_everywhere_once(capsys):

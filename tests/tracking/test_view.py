@@ -56,6 +56,15 @@ def test_many_metrics_still_fit_a_small_terminal(width):
     assert any("loss/train " in line and "0.03" in line for line in lines)
 
 
+def test_the_curve_is_of_the_loss_with_the_most_values():
+    board = Board()
+    board.add("eval", "loss", 1)
+    for value in 3, 2:
+        board.add("train", "critic/loss", value)
+    (heading,) = [line for line in lines_of(board, 80, 24) if "latest" in line]
+    assert "critic/loss/train" in heading
+
+
 def test_a_terminal_without_unicode(monkeypatch):
     class AsciiTerminal(io.TextIOWrapper):
         isatty = FakeTerminal.isatty
