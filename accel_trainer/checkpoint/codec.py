@@ -79,7 +79,7 @@ class Encoder:
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise CheckpointError(
-                f"{_join(self.owner, path)} has no values yet (it is lazy, or on the meta device). Materialise it first."
+                f"{_join(self.owner, path)} is lazy or on the meta device, so it has no values. Give it some first."
             )
         if tensor.layout is torch.sparse_coo:  # SGD's momentum for a sparse embedding
             parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]

@@ -33,7 +33,7 @@ _RANDOM_STATE = "random_state"
 
 
 class Checkpoints:
-    """The checkpoints in one folder. With several processes, all of them make every call except `poll`.
+    """The checkpoints in one folder. With several processes, all of them make every call except `poll` and `join`.
 
     `objects` is a dict of named modules, optimizers and anything else with `state_dict` and `load_state_dict`.
     """
@@ -150,6 +150,12 @@ class Checkpoints:
         if error := next(filter(None, [*errors, last_error]), None):
             raise error
 
+    def join(self) -> None:
+        """Let the writer finish, for a process that is failing and can no longer meet the others. Not collective."""
+        if self._save is not None:
+            self._save.last_chance.set()
+            self._save.done.wait()
+
     def poll(self) -> list[Path]:
         """The checkpoints that became whole since the last call; raises if the writer failed. Not collective.
 
@@ -158,7 +164,7 @@ class Checkpoints:
         save = self._save
         if save is not None and save.done.is_set():
             self._announce(save)
-            if save.error is not None and save.rank == 0:
+            if save.error is not None:
                 atexit.unregister(self._report_at_exit)
                 raise save.error
         written, self._written = self._written, []

@@ -43,6 +43,7 @@ class Save:
     error: CheckpointError | None = None
     share_done: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
+    last_chance: threading.Event = field(default_factory=threading.Event)
     abandoned: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> None:
@@ -100,7 +101,8 @@ class Save:
             written = sum(file.stat().st_size for file in self.draft.glob("*.safetensors"))
             if written != size:
                 size, last_growth = written, time.monotonic()
-            limit = _SILENCE_SECONDS if threading.main_thread().is_alive() else _SILENCE_SECONDS_AT_EXIT
+            exiting = self.last_chance.is_set() or not threading.main_thread().is_alive()
+            limit = _SILENCE_SECONDS_AT_EXIT if exiting else _SILENCE_SECONDS
             if self.abandoned.wait(0.02) or time.monotonic() - last_growth > limit:
                 raise CheckpointError(
                     f"{self.path} was not saved: the shards of process {rank} did not arrive. "
