@@ -86,6 +86,10 @@ class MetricsFile:
             self._offset += len(self._finished)
             self._finished, self._changed = bytearray(), False
 
+    def has_grown_elsewhere(self) -> bool:
+        """Whether somebody else has added records, which a `flush` would cut off."""
+        return self.path.exists() and self.path.stat().st_size > self._offset + len(self._newest_lines())
+
     def _newest_lines(self) -> bytes:
         return "".join([json.dumps(record) + "\n" for record in self._newest.values()]).encode()
 

@@ -93,11 +93,15 @@ class RunTracking:
 
     def record(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
         self.tracker.step = step
-        if self._output.is_main:
-            if not self._has_rewound:
-                self._rewind(step)
-            self._background.submit(self._write, step, split, dict(metrics), time.time())
-            self._background.check()
+        if not self._output.is_main:
+            return
+        if not self._has_rewound:
+            self._rewind(step)
+        elif not self._background.is_running and self._file.has_grown_elsewhere():
+            self._output.warn(f"warning: {split} at step {step} is not recorded: another job has continued the run")
+            return
+        self._background.submit(self._write, step, split, dict(metrics), time.time())
+        self._background.check()
 
     def evaluated(
         self,
@@ -116,12 +120,13 @@ class RunTracking:
             notes.append(f"best {name} {format_metric(name, best_metric)} at step {best_step}")
         if patience_left is not None:
             notes.append(f"patience left {patience_left}")
-        self._board.status = ", ".join(notes)
+        standing = ", ".join(notes)
+        self._board.status = standing or self._board.status
         self._board.remove_bars(keep=TRAIN)
         keys = dict.fromkeys(key for metrics in results.values() for key in metrics)
         rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
         title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
-        self.tracker.print(summary(title, ["metric", *results], rows, self._board.status))
+        self.tracker.print(summary(title, ["metric", *results], rows, standing))
 
     def _rewind(self, step: int) -> None:
         # At step 0, what the folder holds is from an earlier attempt, unless this very Trainer has evaluated there.

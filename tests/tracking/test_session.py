@@ -113,6 +113,19 @@ def test_a_fresh_start_drops_an_earlier_attempt_but_not_its_own_baseline():
     assert events("tensorboard").Tags()["scalars"] == ["loss/eval", "loss/train"]
 
 
+def test_a_late_evaluation_leaves_a_run_alone_that_another_job_has_continued(capsys):
+    first = opened()
+    train(first, [1])
+    first.close()
+    first.record(1, "test", {"loss": 1.0})
+    second = opened(1)
+    train(second, [2, 3])
+    second.close()
+    first.record(1, "late", {"loss": 1.0})
+    assert [record["split"] for record in strict_records(".")] == ["train", "test", "train", "train"]
+    assert "late at step 1 is not recorded" in capsys.readouterr().err
+
+
 def test_recording_only_queues(monkeypatch):
     monkeypatch.setattr(background, "TICK_SECONDS", 300)
     tracking = opened(trackers=[])
