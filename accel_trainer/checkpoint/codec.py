@@ -88,7 +88,7 @@ class Encoder:
             return {"$complex128": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in DTYPE_CODES:
             raise self._refusal(f"a tensor that safetensors cannot hold ({tensor.dtype}, {tensor.layout})", path)
-        key = path
+        key = path.encode(errors="replace").decode()  # safetensors takes no lone surrogates
         while key in self.tensors or key in ("", "__metadata__"):
             key += "#"
         self.tensors[key] = tensor

@@ -13,8 +13,9 @@ logger = logging.getLogger(__name__)
 
 
 class Generators:
-    def state_dict(self) -> dict[str, Any]:
-        """Collective."""
+    """Making one is collective, and takes the generators' state as it is then."""
+
+    def __init__(self) -> None:
         version, words, gauss = random.getstate()
         own: dict[str, Any] = {
             "python": [version, np.array(words, np.uint32), gauss],
@@ -23,7 +24,10 @@ class Generators:
         }
         if (device := distributed.device()).type != "cpu":
             own[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
-        return {"processes": distributed.gather(own)}
+        self._states = distributed.gather(own)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"processes": self._states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         stored = state["processes"]

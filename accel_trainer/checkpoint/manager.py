@@ -4,9 +4,9 @@ import atexit
 import logging
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -33,7 +33,7 @@ _RANDOM_STATE = "random_state"
 
 
 class Checkpoints:
-    """The checkpoints in one folder. With several processes, all of them make every call except `poll` and `join`.
+    """The checkpoints in one folder. With several processes, all of them make every call except `poll` and `close`.
 
     `objects` is a dict of named modules, optimizers and anything else with `state_dict` and `load_state_dict`.
     """
@@ -64,7 +64,6 @@ class Checkpoints:
         self._random_state = random_state
         self._packaging: Packaging | None = None
         self._save: Save | None = None
-        self._announced = False
         self._written: list[Path] = []
 
     @property
@@ -96,6 +95,7 @@ class Checkpoints:
     def record(self, step: int, metric: SupportsFloat) -> bool:
         """Count one evaluation, with the main process's value. True if it is a new best."""
         step, value = _as_step(step), distributed.on_main(lambda: float(metric))
+        self._meet_folder(step)
         if self._last_recorded != (step, repr(value)):  # `save` may repeat what `record` was told
             self._last_recorded = step, repr(value)
             self._standings = self._standings.after(step, value, self.min_delta)
@@ -114,17 +114,17 @@ class Checkpoints:
         """Returns the checkpoint's future path as soon as the state is copied. `wait` blocks until it is there."""
         step, objects = _as_step(step), self._with_generators(objects)
         self.wait()
+        self._meet_folder(step)
         if metric is not None:
             self.record(step, metric)
         path = changes.step_path(self.folder, step)
         draft, self._standings = distributed.on_main(lambda: (changes.new_draft(path), self._standings_at(step)))
-        self._knows_folder = True
         prepared: list[Save] = []
         distributed.on_all(lambda: prepared.append(self._prepare(step, objects, path, draft)))
-        self._save, self._announced = prepared[0], False
+        self._save = prepared[0]
         # Not a daemon: a program that ends without `wait` still finishes its checkpoint.
         threading.Thread(target=self._save.run, name="checkpoint-writer", daemon=False).start()
-        atexit.register(self._report_at_exit)
+        atexit.register(self._report_unseen_error)
         if self._buffers is None:
             self.wait()
         return path
@@ -145,16 +145,17 @@ class Checkpoints:
         save.done.wait()
         save.whole, last_error = distributed.gather((save.whole, save.error))[0]
         self._announce(save)
-        self._save = None
-        atexit.unregister(self._report_at_exit)
+        self._forget_save()
         if error := next(filter(None, [*errors, last_error]), None):
             raise error
 
-    def join(self) -> None:
-        """Let the writer finish, for a process that is failing and can no longer meet the others. Not collective."""
+    def close(self) -> None:
+        """`wait` for a process that is failing, and can no longer meet the others. Not collective, and never raises."""
         if self._save is not None:
             self._save.last_chance.set()
             self._save.done.wait()
+            self._report_unseen_error()
+            self._forget_save()
 
     def poll(self) -> list[Path]:
         """The checkpoints that became whole since the last call; raises if the writer failed. Not collective.
@@ -165,7 +166,7 @@ class Checkpoints:
         if save is not None and save.done.is_set():
             self._announce(save)
             if save.error is not None:
-                atexit.unregister(self._report_at_exit)
+                save.reported = True
                 raise save.error
         written, self._written = self._written, []
         return written
@@ -183,6 +184,7 @@ class Checkpoints:
         objects = self._with_generators(objects)
         self.wait()
         path = distributed.on_main(lambda: self._find_whole(checkpoint))
+        distributed.on_all(lambda: store.read_state(path)["step"])  # a machine that cannot see it fails here
         step = distributed.on_all(lambda: self._restore(objects, path))[0]
         if not self._holds(path):
             distributed.on_main(lambda: self._adopt(path, step))
@@ -204,15 +206,22 @@ class Checkpoints:
             snapshot.texts = self._packaging.texts
         return snapshot
 
+    def _meet_folder(self, step: int) -> None:
+        """A loop that goes on from earlier checkpoints without `load` must not rotate their best out."""
+        if not self._knows_folder:
+            self._knows_folder = True
+            earlier = distributed.on_main(lambda: store.newest_standings(self._own_checkpoints(range(step))))
+            if earlier is not None and earlier.mode == self._standings.mode:
+                self._standings = earlier
+
+    def _own_checkpoints(self, steps: range) -> list[Path]:
+        found = store.checkpoints_by_step(self.folder)
+        return [path for at, path in found.items() if at in steps and store.is_ours(path)]
+
     def _standings_at(self, step: int) -> Standings:
-        found, standings = store.checkpoints_by_step(self.folder), self._standings
-        if not self._knows_folder:  # nothing was loaded, yet an earlier launch's best must not be rotated out
-            earlier = store.newest_standings([path for at, path in found.items() if at < step and store.is_ours(path)])
-            if earlier is not None and earlier.mode == standings.mode:
-                standings = replace(standings, metrics=earlier.metrics | standings.metrics)
-        if later := [path for at, path in found.items() if at > step and store.is_ours(path)]:
+        if later := self._own_checkpoints(range(step + 1, sys.maxsize)):
             logger.warning('saving step %d, but "latest" still means %s; move that away if unwanted', step, later[-1])
-        return standings.limited_to({*found, step})
+        return self._standings.limited_to({*self.steps, step})
 
     def _prepare(self, step: int, objects: Mapping[str, Any], path: Path, draft: Path) -> Save:
         snapshot, standings = self._capture(objects), self._standings
@@ -240,13 +249,17 @@ class Checkpoints:
             changes.discard(own[at])
 
     def _announce(self, save: Save) -> None:
-        if save.whole and not self._announced:
-            self._announced = True
+        if save.whole and not save.announced:
+            save.announced = True
             self._written.append(save.path)
 
-    def _report_at_exit(self) -> None:
-        if self._save is not None and self._save.error is not None:
+    def _report_unseen_error(self) -> None:
+        if self._save is not None and self._save.error is not None and not self._save.reported:
             logger.error("%s", self._save.error)
+
+    def _forget_save(self) -> None:
+        self._save = None
+        atexit.unregister(self._report_unseen_error)
 
     def _locate(self, checkpoint: str | int | os.PathLike[str]) -> tuple[Path, str | int]:
         if isinstance(checkpoint, str) and (checkpoint in ("latest", "best") or checkpoint.isdecimal()):

@@ -39,6 +39,10 @@ class ModuleView:
         named = module.named_parameters(remove_duplicate=False)
         self.parameters = {bare_name(module, name): parameter for name, parameter in named}
 
+    def stored_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that `state` has under the same name; a state_dict hook may rename or drop some."""
+        return {name: parameter for name, parameter in self.parameters.items() if name in self.state}
+
     def tied(self) -> dict[str, str]:
         """Each further name of a shared parameter, and its first name."""
         first: dict[int, str] = {}

@@ -45,11 +45,12 @@ def capture(objects: Mapping[str, Any], base: FrozenBase | None) -> Snapshot:
     """The tensors are still the live ones. With a `base`, unchanged frozen parameters are left out."""
     views = _module_views(objects)
     names = parameter_names(views)
+    left_out = _left_out(objects, views, base)  # collective, so before anything that may fail on one process alone
     snapshot = Snapshot()
     for name, item in objects.items():
         encoder = Encoder(name)
         if name in views:
-            frozen = base.unchanged(name, views[name].parameters, _trained(objects)) if base else {}
+            frozen = left_out[name]
             state = {key: encoder.encode(value, key) for key, value in views[name].state.items() if key not in frozen}
             entry = {"state": state, "frozen": frozen, "tied": views[name].tied()}
         elif isinstance(item, Optimizer):
@@ -80,6 +81,7 @@ def _add_own_share(snapshot: Snapshot, owner: str, tensors: dict[str, Any], para
 def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: FrozenBase | None) -> None:
     views = _module_views(objects)
     names = parameter_names(views)
+    _left_out(objects, views, base)  # frozen weights that the checkpoint is about to change must be saved from now on
     for name, item in objects.items():
         stored = checkpoint.objects.get(name)
         if _kind(item) != (stored.entry.get("kind") if stored else "object"):
@@ -93,8 +95,6 @@ def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: Froz
         if stored is None:
             logger.warning('%s has no state for "%s", which stays as it is', checkpoint.path, name)
         elif name in views:
-            if base:  # frozen weights that the checkpoint is about to change have to be saved from now on
-                base.unchanged(name, views[name].parameters, _trained(objects))
             _restore_module(views[name], stored)
         elif isinstance(item, Optimizer):
             restore_optimizer(item, names, stored)
@@ -109,7 +109,7 @@ def _require_same_module(view: ModuleView, stored: StoredObject) -> None:
     shapes = {key: stored.tensors.shapes.get(key) for key in view.parameters.keys() & stored.entry["state"].keys()}
     differences = {
         "only in the model": sorted(view.state.keys() - keys),
-        "only in the checkpoint": sorted(keys - view.state.keys() - view.parameters.keys()),
+        "only in the checkpoint": sorted(keys - view.state.keys()),
         "of another shape": sorted(key for key, shape in shapes.items() if _differs(view.parameters[key], shape)),
     }
     if any(differences.values()):
@@ -117,7 +117,7 @@ def _require_same_module(view: ModuleView, stored: StoredObject) -> None:
         raise CheckpointError(
             f"{stored} does not fit the model ({details}). Build the same model, or use load_weights(strict=False)."
         )
-    live = fingerprints({key: view.parameters.get(key, view.state.get(key)) for key in frozen})
+    live = fingerprints({key: view.state[key] for key in frozen})
     if changed := [key for key in frozen if live[key] != frozen[key]]:
         raise CheckpointError(
             f"{stored} was saved without its frozen weights, and the model's are not the same: {some_of(changed)}. "
@@ -147,9 +147,12 @@ def _module_views(objects: Mapping[str, Any]) -> dict[str, ModuleView]:
     return {name: ModuleView(item) for name, item in objects.items() if isinstance(item, nn.Module)}
 
 
-def _trained(objects: Mapping[str, Any]) -> set[int]:
+def _left_out(objects: Mapping[str, Any], views: dict[str, ModuleView], base: FrozenBase | None) -> dict[str, Any]:
+    if base is None:
+        return {name: {} for name in views}
     optimizers = [item for item in objects.values() if isinstance(item, Optimizer)]
-    return {id(parameter) for optimizer in optimizers for parameter, state in optimizer.state.items() if state}
+    trained = {id(parameter) for optimizer in optimizers for parameter, state in optimizer.state.items() if state}
+    return {name: base.unchanged(name, view.stored_parameters(), trained) for name, view in views.items()}
 
 
 def _kind(item: Any) -> str:

@@ -25,7 +25,7 @@ from accel_trainer.files import write_atomically
 
 # How long a draft may stop growing before a process that left no receipt is taken for dead.
 _SILENCE_SECONDS = 900.0
-_SILENCE_SECONDS_AT_EXIT = 20.0
+_SILENCE_SECONDS_AT_EXIT = 5.0
 
 
 @dataclass
@@ -40,7 +40,9 @@ class Save:
     afterwards: Callable[[], None]
 
     whole: bool = False
+    announced: bool = False
     error: CheckpointError | None = None
+    reported: bool = False
     share_done: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
     last_chance: threading.Event = field(default_factory=threading.Event)

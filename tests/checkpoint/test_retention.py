@@ -1,0 +1,154 @@
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accel_trainer import Checkpoints
+from accel_trainer.checkpoint.retention import Standings, steps_to_keep
+from accel_trainer.checkpoint.store import list_checkpoints, verify
+from accel_trainer.errors import CheckpointError, ConfigError
+from tests.checkpoint.parts import contents, save_steps, stamp_of, stamped
+
+NAN = math.nan
+METRICS = st.lists(st.sampled_from([NAN, math.inf, -math.inf, 0.0, 1.0]) | st.floats(-9, 9), min_size=1, max_size=15)
+
+
+@given(METRICS, st.sampled_from(["min", "max"]), st.integers(-1, 4), st.integers(-1, 4))
+def test_rotating_as_it_goes_keeps_what_hindsight_would(metrics, mode, keep_last, keep_best):
+    standings, kept = Standings(mode), set()
+    for step, metric in enumerate(metrics):
+        standings = standings.after(step, metric).limited_to(kept | {step})
+        kept = steps_to_keep(kept | {step}, standings, keep_last, keep_best)
+    steps = list(range(len(metrics)))
+    finite = [step for step in steps if math.isfinite(metrics[step])]
+    ranked = sorted(finite, key=lambda step: metrics[step] * (1 if mode == "min" else -1))
+    newest = steps if keep_last == -1 else steps[-max(keep_last, 1) :]
+    assert kept == {*newest, *(ranked if keep_best == -1 else ranked[:keep_best])}
+    assert standings.best_step == (ranked[0] if ranked else None)
+    assert Standings.from_json(standings.to_json()) == standings
+
+
+@pytest.mark.parametrize(
+    ("mode", "improved", "history"),
+    [("min", [0, 1, 1, 0, 0], [(2, 3.0), (3, 2.0)]), ("max", [0, 1, 0, 0, 0], [(2, 3.0)])],
+)
+def test_nan_is_never_best_and_a_tie_is_no_improvement(mode, improved, history):
+    checkpoints = Checkpoints("c", mode=mode, patience=9)
+    assert [checkpoints.record(step, metric) for step, metric in enumerate([NAN, 3, 2, NAN, 2], 1)] == improved
+    assert checkpoints.history == history
+    assert checkpoints.patience_left == 9 - (5 - history[-1][0])
+
+
+def test_only_nan_leaves_no_best_and_uses_up_patience(caplog):
+    checkpoints = save_steps({1: NAN, 2: torch.tensor(NAN)}, patience=2)
+    assert (checkpoints.best_step, checkpoints.best_metric, checkpoints.should_stop) == (None, None, True)
+    assert checkpoints.path_of("best").name == "checkpoint-2"
+    assert "no best checkpoint" in caplog.text
+
+
+def test_a_gain_within_min_delta_does_not_displace_the_best():
+    checkpoints = save_steps({1: 1.0, 2: 0.95, 3: 2.0}, keep_last=1, keep_best=1, min_delta=0.1)
+    assert checkpoints.steps == [1, 3]
+    assert checkpoints.record(4, 0.85)
+
+
+def test_patience_survives_a_restart_after_each_evaluation():
+    stops = []
+    for step, metric in enumerate([1.0, 0.9, 1.0, 1.0, 1.0], 1):
+        checkpoints, objects = Checkpoints("c", patience=3), stamped(0)
+        assert (checkpoints.load(objects) if checkpoints.steps else 0) == step - 1
+        checkpoints.record(step, metric)
+        checkpoints.save(step, objects, metric)  # the same evaluation, told twice
+        checkpoints.wait()
+        stops.append(checkpoints.should_stop)
+    assert stops == [False, False, False, False, True]
+
+
+def test_forgetting_or_another_mode_starts_the_best_anew(caplog):
+    checkpoints = save_steps({1: 0.1, 2: 0.5}, keep_last=1, keep_best=1)
+    other = Checkpoints(checkpoints.folder, mode="max")
+    other.load(stamped(0))
+    assert other.best_step is None and "best starts anew" in caplog.text
+    checkpoints.forget_best()
+    checkpoints.save(3, stamped(3), 7.0)
+    assert checkpoints.path_of("best").name == "checkpoint-3"
+    assert checkpoints.steps == [3]
+
+
+def test_steps_sort_as_numbers():
+    checkpoints = save_steps(dict.fromkeys(range(8, 13)), keep_last=4)
+    assert [path.name for path in list_checkpoints(checkpoints.folder)] == [f"checkpoint-{n}" for n in (9, 10, 11, 12)]
+
+
+def test_the_best_outlives_rotation_and_a_move():
+    checkpoints = Checkpoints("run/checkpoints", keep_last=1, keep_best=1)
+    for step in range(1, 13):
+        is_best = step % 2 == 0 and checkpoints.record(step, abs(step - 4))
+        if is_best or step % 3 == 0:
+            checkpoints.save(step, stamped(step))
+    checkpoints.wait()
+    Path("run").rename("moved")
+    moved, objects = Checkpoints("moved/checkpoints"), stamped(0)
+    assert moved.steps == [4, 12]
+    assert moved.load(objects, "best") == stamp_of(objects) == 4
+    assert moved.load(objects) == stamp_of(objects) == 12
+
+
+def test_a_launch_that_loads_nothing_deletes_neither_the_best_nor_later_steps(caplog):
+    save_steps({1: 0.1, 2: 0.5}, keep_last=1, keep_best=1)
+    assert save_steps({30: 0.3}, keep_last=1, keep_best=1).steps == [1, 30]
+    assert save_steps({5: None, 6: None}, keep_last=1, keep_best=1).steps == [1, 6, 30]
+    assert '"latest" still means' in caplog.text
+
+
+def test_nothing_foreign_is_touched():
+    other_run = save_steps({2: None}, "other/checkpoints").folder
+    folder = Path("run/checkpoints")
+    names = ["notes.txt", "checkpoint-1/trainer_state.json", "checkpoint-3", "checkpoint-old/a", ".checkpoint-4.tmp/a"]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+    shutil.copytree(other_run / "checkpoint-2", folder / "checkpoint-2-copy")
+    (folder / "checkpoint-2").symlink_to(other_run / "checkpoint-2")
+    before, other_before = contents(folder), contents(other_run)
+
+    checkpoints = save_steps({5: None, 6: None}, keep_last=1)
+    for step in (1, 2, 3):
+        checkpoints.save(step, stamped(step))
+        with pytest.raises(CheckpointError, match="in the way"):
+            checkpoints.wait()
+    assert contents(folder).items() >= before.items() and contents(other_run) == other_before
+    assert (folder / "checkpoint-2").is_symlink() and not (folder / "checkpoint-5").exists()
+
+
+def test_a_file_put_inside_a_checkpoint_outlives_it():
+    checkpoints = save_steps({1: None}, keep_last=1)
+    (checkpoints.path_of() / "samples.txt").write_text("mine")
+    checkpoints.save(2, stamped(2))
+    checkpoints.wait()
+    assert checkpoints.steps == [2]
+    assert contents(checkpoints.folder / "checkpoint-1.kept") == {"samples.txt": b"mine"}
+
+
+@pytest.mark.parametrize("source", ["run", "run/checkpoints/checkpoint-3"])
+def test_loading_from_elsewhere_brings_the_best_along(source):
+    save_steps({1: 0.1, 2: 0.5, 3: 0.6})
+    before = contents(Path("run"))
+    checkpoints = Checkpoints("new/checkpoints")
+    assert checkpoints.load(stamped(0), Path(source)) == 3
+    assert contents(Path("run")) == before
+    shutil.rmtree("run")
+    assert checkpoints.steps == [1, 3]
+    assert checkpoints.path_of("best").name == "checkpoint-1" and not verify(checkpoints.path_of("best"))
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"keep_last": -2}, {"keep_best": 1.5}, {"mode": "low"}, {"patience": -1}, {"min_delta": NAN}]
+)
+def test_a_wrong_setting_is_named(wrong):
+    with pytest.raises(ConfigError, match=next(iter(wrong))):
+        Checkpoints("c", **wrong)
