@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -24,22 +25,25 @@ E1_LICENCE_NOTE = (
 )
 
 
+def _starting_weights(settings: Mapping[str, Any]) -> list[str]:
+    sources = (value for key, value in settings.items() if key.endswith(("pretrained", "init_from")))
+    return [source for source in sources if isinstance(source, str) and source]
+
+
 def published_e1_base(settings: Mapping[str, Any]) -> str | None:
     """The published E1 model that the run started from, also when it was read from a folder of that name."""
-    for key, value in settings.items():
-        if key.endswith(("pretrained", "init_from")) and (match := _PUBLISHED_E1.search(str(value))):
-            return f"Profluent-Bio/E1-{match[1]}m"
-    return None
+    match = _PUBLISHED_E1.search(" ".join(_starting_weights(settings)))
+    return f"Profluent-Bio/E1-{match[1]}m" if match else None
 
 
 def licence_note(settings: Mapping[str, Any], architecture: str | None = None) -> str | None:
     if base := published_e1_base(settings):
         return f"This model was fine-tuned from Profluent-E1 ({base}). {E1_LICENCE_NOTE.format(base=base)}"
-    started_from_weights = any(value for key, value in settings.items() if key.endswith(("pretrained", "init_from")))
-    if started_from_weights and (architecture or "").startswith("E1"):
-        note = E1_LICENCE_NOTE.format(base="Profluent-Bio")
-        return f"This model was fine-tuned from weights in E1's format, which may derive from Profluent-E1. {note}"
-    return None
+    if not (sources := _starting_weights(settings)):
+        return None
+    name = Path(sources[0]).name if names_local_path(sources[0]) else sources[0]
+    note = f"This model was fine-tuned from `{name}`, whose licence also concerns it."
+    return f"{note} {E1_LICENCE_NOTE.format(base='Profluent-Bio')}" if (architecture or "").startswith("E1") else note
 
 
 def results_at(records: Iterable[Mapping[str, Any]], step: int) -> dict[tuple[str, str], tuple[int, float]]:

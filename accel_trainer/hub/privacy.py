@@ -1,5 +1,6 @@
 """Keeping this machine's paths out of what is pushed. Secrets are already left out of a run's stored config."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from accel_trainer.checkpoint.manifest import MANIFEST, read_manifest, render_manifest
 from accel_trainer.files import write_atomically
 
 _LOCAL_PATH = re.compile(r"/[^/\s]|~[\w.-]*/|file:|[A-Za-z]:[\\/]|\\\\\w")
@@ -40,18 +42,21 @@ def portable_config(stored: dict[str, Any]) -> tuple[bytes, list[str]]:
     return yaml.safe_dump(portable, sort_keys=False).encode(), withheld
 
 
-def shorten_model_paths(file: Path) -> bool:
-    """Cut the paths that transformers and PEFT note in a JSON config to their last part. True if there were any."""
-    found = False
+def shorten_model_paths(staged: Path) -> None:
+    """In a staged checkpoint, cut the paths that transformers and PEFT note in a model's config to their last part."""
 
     def shorten(section: dict[str, Any]) -> dict[str, Any]:
-        nonlocal found
-        for key, value in section.items():
-            if isinstance(value, str) and key.endswith(("name_or_path", "_file")) and names_local_path(value):
-                section[key], found = Path(value).name, True
-        return section
+        paths = {key: value for key, value in section.items() if key.endswith(("path", "_file", "_dir"))}
+        return section | {
+            key: Path(value).name for key, value in paths.items() if isinstance(value, str) and names_local_path(value)
+        }
 
-    content = json.loads(file.read_bytes(), object_hook=shorten)
-    if found:
-        write_atomically(file, json.dumps(content, indent=2))  # a new file: the old one may be a link into the run
-    return found
+    entries = read_manifest(staged)
+    for name in [name for name in entries if name.endswith("config.json")]:
+        text = (staged / name).read_bytes()
+        if (shortened := json.loads(text, object_hook=shorten)) != json.loads(text):
+            content = json.dumps(shortened, indent=2).encode()
+            entries[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+            # New files, because the staged ones are links into the run.
+            write_atomically(staged / name, content)
+            write_atomically(staged / MANIFEST, render_manifest(entries))

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from accel_trainer.checkpoint import store
+from accel_trainer.checkpoint.manifest import MANIFEST
+from accel_trainer.checkpoint.retention import Standings
 from accel_trainer.errors import CheckpointError
 from accel_trainer.hub.card import licence_note, write_card
 from accel_trainer.hub.privacy import portable_config, shorten_model_paths
@@ -47,8 +49,9 @@ class Push:
 
     def __init__(self, run_dir: Path, newest: Path, mode: str, settings: Mapping[str, Any]) -> None:
         self._run_dir, self._settings = run_dir, settings
-        self.best_step, self._best_metric = (None, None) if mode == "last" else store.best_of(newest)
-        best = newest.with_name(f"checkpoint-{self.best_step}")
+        standings = Standings() if mode == "last" else Standings.from_json(store.read_state(newest)["standings"])
+        self._best_step, self._best_metric = standings.best_step, standings.best_metric
+        best = newest.with_name(f"checkpoint-{self._best_step}")
         self._stage = Stage(run_dir)
         try:
             self._weights = self._hold(best if best.is_dir() else newest)
@@ -115,11 +118,11 @@ class Push:
 
     def _only_repo_has_best(self, before: Record) -> bool:
         """After a resume from the Hub the best checkpoint is not here, and worse weights must not replace it."""
-        if self.best_step in (None, self._weights.step):
+        if self._best_step in (None, self._weights.step):
             return False
-        if before.weights and (before.weights.step, before.weights.best_metric) == (self.best_step, self._best_metric):
+        if before.weights and (before.weights.step, before.weights.best_metric) == (self._best_step, self._best_metric):
             return True
-        logger.warning("the best checkpoint, step %d, is not here; pushing step %d", self.best_step, self._weights.step)
+        logger.warning("the best checkpoint, %d, is not here; pushing step %d", self._best_step, self._weights.step)
         return False
 
     def _card_is_ours(self, repo: Revision, before: Record) -> bool:
@@ -130,33 +133,32 @@ class Push:
 
     def _hold(self, checkpoint: Path) -> _Held:
         path = self._stage.hold(checkpoint)
-        digest = hashlib.sha256((path / "manifest.json").read_bytes()).hexdigest()
-        return _Held(path, int(path.name.rpartition("-")[2]), digest)
+        digest = hashlib.sha256((path / MANIFEST).read_bytes()).hexdigest()
+        return _Held(path, store.read_state(path)["step"], digest)
 
     @cached_property
     def _export(self) -> tuple[Weights, Files]:
         from accel_trainer.checkpoint.export import export_checkpoint
 
         held, folder = self._weights, self._stage.folder / "export"
-        _require_whole(held)
+        _make_ready(held)
         shutil.rmtree(folder, ignore_errors=True)
         export_checkpoint(held.path, folder)
-        for file in folder.glob("*config.json"):
-            shorten_model_paths(file)
         files = {name: path for name, path in _files_under(folder).items() if name != CARD_FILE}
-        best_metric = self._best_metric if held.step == self.best_step else None
+        best_metric = self._best_metric if held.step == self._best_step else None
         return Weights(held.step, held.digest, sorted(files), best_metric, *_library_and_class(folder)), files
 
     def _checkpoint_files(self, held: _Held) -> tuple[Resumable, Files]:
-        _require_whole(held)
-        files = {f"checkpoints/{held.path.name}/{name}": path for name, path in _files_under(held.path).items()}
+        _make_ready(held)
+        files = {f"checkpoints/checkpoint-{held.step}/{name}": path for name, path in _files_under(held.path).items()}
         files[CONFIG_FILE], withheld = portable_config(stored_config(self._run_dir))
         return Resumable(held.step, held.digest, sorted(files), withheld), files
 
 
-def _require_whole(held: _Held) -> None:
+def _make_ready(held: _Held) -> None:
     if problems := store.verify(held.path):
         raise CheckpointError(f"{held.path.name} is damaged, so it is not pushed: {'; '.join(problems)}")
+    shorten_model_paths(held.path)
 
 
 def _files_under(folder: Path) -> Files:
