@@ -124,12 +124,11 @@ def _compare(arguments: argparse.Namespace) -> None:
 
 def _verify(arguments: argparse.Namespace) -> int:
     """check every checkpoint of a run against its checksums"""
-    from accel_trainer.checkpoint.store import verify
-    from accel_trainer.runs.catalog import damaged_checkpoints, is_checkpoint
-    from accel_trainer.runs.summary import checkpoints_of
+    from accel_trainer.checkpoint.store import is_checkpoint, list_checkpoints, verify
+    from accel_trainer.runs.catalog import damaged_checkpoints
 
     run = _find(arguments.run, arguments.root, or_checkpoint=True)
-    checked = {path: verify(path) for path in ([run] if is_checkpoint(run) else checkpoints_of(run))}
+    checked = {path: verify(path) for path in ([run] if is_checkpoint(run) else list_checkpoints(run / "checkpoints"))}
     problems = {path: found for path, found in checked.items() if path.exists()}  # a live run rotates them
     problems |= {path: ["set aside as damaged; delete it once it is not needed"] for path in damaged_checkpoints(run)}
     if not problems:
@@ -172,7 +171,8 @@ def _push(arguments: argparse.Namespace) -> None:
 
 
 def _find(reference: str, root: str | None, or_checkpoint: bool = False) -> Path:
-    from accel_trainer.runs.catalog import find_run, is_checkpoint, is_run, runs_root
+    from accel_trainer.checkpoint.store import is_checkpoint
+    from accel_trainer.runs.catalog import find_run, is_run, runs_root
 
     path = find_run(reference, runs_root(root))
     if not (is_run(path) or (or_checkpoint and is_checkpoint(path))):

@@ -72,14 +72,14 @@ def defaults(schema: Any) -> Tree:
 
 def convert(value: Any, kind: Any, key: Key = (), *, build: bool = False) -> Any:
     """`value` as a `kind`. Without `build`, sections stay dicts and interpolations stay text."""
-    if not build and isinstance(value, str) and (is_interpolation(value) or value == REQUIRED):
-        return str(value)
     kinds = options(kind)
     if isinstance(value, Text):
         if value in NULLS and NoneType in kinds:
             return None
         if value.startswith(("[", "{")) and str not in kinds:
-            value = parse_yaml(value, f"the value of {dotted(key)}")
+            value = parse_yaml(str(value), f"the value of {dotted(key)}")
+    if not build and isinstance(value, str) and (is_interpolation(value) or value == REQUIRED):
+        return str(value)
     # Text fits anything, so it comes last; a value that already has one of the types keeps it.
     for option in sorted(kinds, key=lambda option: (option is not type(value), option is str)):
         with suppress(_Mismatch):
@@ -185,17 +185,16 @@ def _items(value: Any) -> list[Any]:
 
 
 def _scalar(value: Any, kind: Any) -> Any:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
     if kind is str or kind is Path:
         is_null = isinstance(value, Text) and value in ("~", "null")
-        if (isinstance(value, str | os.PathLike) or is_number) and not is_null:
+        if (isinstance(value, str | os.PathLike) or _is_number(value)) and not is_null:
             return kind(str(value))
     elif kind is bool:
         if (answer := {**BOOLEANS, "1": True, "0": False}.get(str(value).lower())) is not None:
             return answer
     elif kind is int or kind is float:
-        number = guess(value.strip()) if isinstance(value, str) else value
-        if isinstance(number, Real) and not isinstance(number, bool):
+        number: Any = guess(value.strip()) if isinstance(value, str) else value
+        if _is_number(number):
             if kind is float or isinstance(number, Integral):
                 return kind(number)
             if float(number).is_integer():
@@ -210,6 +209,10 @@ def _scalar(value: Any, kind: Any) -> Any:
     elif not isinstance(value, str) and value is not None:  # a type that only Python code can give
         return value
     raise _Mismatch
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _describe(kind: Any) -> str:

@@ -21,6 +21,7 @@ _VOCABULARY_NAME = re.compile(
     r"(^|_)(pad|padding|mask|bos|eos|eot|cls|class|sep|unk|start|end|stop|special|gap|image|audio|video|per)_token$"
 )
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bgh[pousr]_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@$]+:[^/\s@$]+(?=@)")
+_REFERENCE = re.compile(r"""\$\{[^,{}]+(,\s*(null|''|""))?\}""")  # with no fallback that could be the secret itself
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)["']?[ \t]*[:=][ \t]*(?=("[^"\n]*"|'[^'\n]*'|[^\s,{}\[\]]+))""")
 
 # Kept beside the configs and not on them, so that it also covers copies made with dataclasses.replace or asdict.
@@ -44,7 +45,14 @@ def is_secret(key: Key, value: Any) -> bool:
 
 def remember_template(key: Key, value: Any, template: str) -> None:
     """From now on, this value of this setting is stored and shown as the interpolation that it came from."""
-    _templates[key, repr(as_tree(value))] = template
+    if value is not None:
+        _templates[key, repr(as_tree(value))] = template
+
+
+def forget_templates(literals: Tree) -> None:
+    """These values were written out, so they are no longer to be taken for an earlier config's interpolations."""
+    for key, value in leaves(literals) if _templates else ():
+        _templates.pop((key, repr(value)), None)
 
 
 def template_of(key: Key, value: Any) -> str | None:
@@ -56,14 +64,14 @@ def shown(key: Key, value: Any) -> str:
     return repr(storable(as_tree(value), key))
 
 
-def storable(value: Any, key: Key = ()) -> Any:
+def storable(value: Any, key: Key = (), templates: bool = True) -> Any:
     """A tree of plain, secret-free values, which reads back as the same settings."""
-    if template := template_of(key, value):
-        return _SECRET_TEXT.sub(NOT_STORED, template)
+    if templates and (template := template_of(key, value)):
+        return NOT_STORED if is_secret(key, template) and not _REFERENCE.fullmatch(template) else template
     if isinstance(value, dict):
-        return {storable(name): storable(item, (*key, name)) for name, item in value.items()}
+        return {_storable_name(name): storable(item, (*key, name), templates) for name, item in value.items()}
     if isinstance(value, list):
-        return [storable(item, (*key, index)) for index, item in enumerate(value)]
+        return [storable(item, (*key, index), templates) for index, item in enumerate(value)]
     if is_secret(key, value):
         return NOT_STORED
     if value is None or isinstance(value, bool):
@@ -75,6 +83,10 @@ def storable(value: Any, key: Key = ()) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     return NOT_STORED  # a Python object, which YAML could not give back
+
+
+def _storable_name(name: Any) -> Any:
+    return str(name) if type(name) is str else storable(name)
 
 
 def secret_values(tree: Tree) -> set[str]:
@@ -105,7 +117,7 @@ def scrub_command(arguments: Sequence[str], secrets: Iterable[str]) -> list[str]
         key, equals, value = argument.partition("=")
         if previous.startswith("--") and "=" not in previous and is_secret_name(previous):
             scrubbed.append(NOT_STORED)
-        elif equals and not value.startswith("${") and is_secret(tuple(key.split(".")), value):
+        elif equals and not _REFERENCE.fullmatch(value) and is_secret(tuple(key.split(".")), value):
             scrubbed.append(f"{key}={NOT_STORED}")
         else:
             scrubbed.append(scrub(argument, secrets, assignments=True))

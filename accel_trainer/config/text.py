@@ -117,12 +117,21 @@ def parse_yaml(text: str, source: str) -> Any:
         # Not str(error), which spans lines and may quote a secret.
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         context = f" ({error.context} from line {marks[0]})" if error.context else ""
-        raise ConfigError(f"{source}, line {marks[-1]}: bad YAML: {error.problem}{context}") from None
+        problem = _invisible_cause(text, marks[-1]) or f"{error.problem}{context}"
+        raise ConfigError(f"{source}, line {marks[-1]}: bad YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{source}, line {line}: remove the control character") from None
     except RecursionError:
         raise ConfigError(f"{source} is nested too deeply, or an alias in it contains itself") from None
+
+
+def _invisible_cause(text: str, line: int) -> str | None:
+    """The parser may notice a no-break space only on the line after it."""
+    nearby = "\n".join(text.splitlines()[max(line - 2, 0) : line])
+    if re.search(r"^ *\t", nearby, re.MULTILINE):
+        return "indent with spaces, not tabs"
+    return "replace the no-break space on this line or the one before" if "\xa0" in nearby else None
 
 
 def parse_arguments(arguments: Sequence[str]) -> tuple[list[Path], Tree]:

@@ -43,7 +43,7 @@ def lookup(tree: Any, key: Key, default: Any = None) -> Any:
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     """Dotted keys. Lists stay whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{name}.")

@@ -37,12 +37,8 @@ def is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in ours) or (os.access(folder, os.R_OK) and has_progress(folder))
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / "manifest.json").is_file() or bool(re.fullmatch(r"checkpoint-\d+", folder.name))
-
-
 def damaged_checkpoints(run: Path) -> list[Path]:
-    return sorted((run / "checkpoints").glob("*damaged*"))
+    return sorted((run / "checkpoints").glob("checkpoint-*.damaged*"))
 
 
 def has_progress(run: Path) -> bool:

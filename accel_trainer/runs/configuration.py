@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from accel_trainer.config.conversion import convert, defaults, field_types
 from accel_trainer.config.layers import build, merge_all, restore
-from accel_trainer.config.redaction import storable
+from accel_trainer.config.redaction import forget_templates, storable
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.text import parse_arguments, read_yaml, write_yaml
 from accel_trainer.config.trees import Tree, as_tree, dotted, flatten, lookup
@@ -39,7 +39,9 @@ def load_config(schema: type[TrainerConfig] = TrainerConfig, argv: Sequence[str]
             print(usage(schema, Path(sys.argv[0]).name))
         raise SystemExit(0)
     files, arguments = parse_arguments(argv)
-    return _assemble(schema, [*map(read_yaml, files), arguments])
+    layers = [convert(layer, schema) for layer in (*map(read_yaml, files), arguments)]
+    forget_templates(merge_all(layers))  # not so for a mapping, which may be a copy of an earlier config
+    return _assemble(schema, layers)
 
 
 def resolve_config(given: TrainerConfig | Mapping[Any, Any] | None) -> TrainerConfig:
@@ -84,8 +86,9 @@ def _check_schema(schema: Any) -> None:
             raise ConfigError(f"{schema.__name__}.{name} would be ignored; decorate {schema.__name__} with @dataclass")
 
 
-def _assemble(schema: type[Config], given: list[Any], surroundings: Tree | None = None) -> Config:
+def _assemble(schema: Any, given: list[Any], surroundings: Tree | None = None) -> TrainerConfig:
     base = defaults(schema)
+    forget_templates(base)
     layers = [convert(layer, schema) for layer in given]
     tree = own = merge_all([base, *layers])
     run = build(field_types(schema)["run"], own, ("run",), surroundings)

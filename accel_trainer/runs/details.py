@@ -4,18 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from accel_trainer.checkpoint.store import checkpoints_by_step
 from accel_trainer.config.trees import flatten
 from accel_trainer.runs.stored import read_stored
-from accel_trainer.runs.summary import checkpoints_of, read_json, summarize
+from accel_trainer.runs.summary import read_json, summarize
 from accel_trainer.tracking.jsonl import read_metrics
 
 
 def describe_run(run: Path) -> dict[str, Any]:
     summary = summarize(run)
     checkpoints = []
-    for path in checkpoints_of(run):
+    for step, path in checkpoints_by_step(run / "checkpoints").items():
         with suppress(FileNotFoundError):  # a live run rotates them
-            step = int(path.name.rpartition("-")[2])
             size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
             checkpoints.append({"step": step, "path": str(path), "bytes": size, "best": step == summary["best_step"]})
     return summary | {

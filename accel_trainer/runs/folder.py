@@ -21,7 +21,7 @@ from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.files import write_atomically
 from accel_trainer.runs import catalog, lock, restarts, snapshot
 from accel_trainer.runs.environment import describe_environment
-from accel_trainer.runs.naming import experiment_id
+from accel_trainer.runs.naming import id_of_settings
 from accel_trainer.runs.resuming import Start, plan_start
 from accel_trainer.runs.stored import needing_trust, read_stored, split_known
 from accel_trainer.runs.summary import read_json
@@ -76,7 +76,7 @@ class Run:
         with _writing(self.dir):
             write_atomically(self.dir / "config.yaml", write_yaml(settings))
             if not self._recorded:
-                self._record_launch(config)
+                self._record_launch(config, settings)
         self._recorded = True
 
     def _carry_over(self, stored: Tree, settings: Tree, config: TrainerConfig) -> None:
@@ -94,12 +94,14 @@ class Run:
         if not self._start.downloaded:
             settings["run"]["init_from"] = settings["run"]["init_from"] or lookup(stored, ("run", "init_from"))
 
-    def _record_launch(self, config: TrainerConfig) -> None:
-        secrets = secret_values(as_tree(config))
+    def _record_launch(self, config: TrainerConfig, stored: Tree) -> None:
+        settings = as_tree(config)
+        secrets = secret_values(settings)
+        _fill_in(settings, stored)
         script = snapshot.launched_script()
         project = snapshot.project_root(script)
         launch = {
-            "experiment_id": experiment_id(config),
+            "experiment_id": id_of_settings(settings),
             "code": snapshot.save_snapshot(self.dir, project, script, config.run.snapshot_exclude, secrets),
             **describe_environment(project, secrets),
         }
@@ -211,5 +213,5 @@ def _fill_in(settings: Tree, extra: Tree) -> None:
     for name, value in extra.items():
         if name not in settings:
             settings[name] = value
-        elif isinstance(settings[name], dict):
+        elif isinstance(settings[name], dict) and isinstance(value, dict):
             _fill_in(settings[name], value)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from accel_trainer.config.redaction import storable
+from accel_trainer.config.redaction import NOT_STORED, storable
 from accel_trainer.config.schema import TrainerConfig
-from accel_trainer.config.trees import as_tree, flatten
+from accel_trainer.config.trees import Tree, as_tree, flatten
 from accel_trainer.config.values import canonical_precision
 from accel_trainer.runs.configuration import resolve_config
 
@@ -28,12 +28,16 @@ _INCIDENTAL_KEYS = (
 def experiment_id(config: TrainerConfig | Mapping[str, Any]) -> str:
     """Twelve hex digits, the same for all configs that describe one experiment."""
     config = config if isinstance(config, TrainerConfig) else resolve_config(config)
+    return id_of_settings(as_tree(config))
+
+
+def id_of_settings(tree: Tree) -> str:
+    """A value from the environment counts like any other. Secrets do not, nor do nulls, which they resume as."""
     settings = {
-        key: value
-        for key, value in flatten(storable(as_tree(config))).items()
-        if key not in _INCIDENTAL_KEYS and not key.startswith(_INCIDENTAL_SECTIONS)
+        key: canonical_precision(value) if key == "precision" else value
+        for key, value in flatten(storable(tree, templates=False)).items()
+        if value not in (None, NOT_STORED) and key not in _INCIDENTAL_KEYS and not key.startswith(_INCIDENTAL_SECTIONS)
     }
-    settings["precision"] = config.precision and canonical_precision(config.precision)
     with_text_keys = json.loads(json.dumps(settings))  # keys of mixed types cannot be sorted
     return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()[:12]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_trainer.checkpoint.store import list_checkpoints
+from accel_trainer.checkpoint.store import is_checkpoint, list_checkpoints
 from accel_trainer.config.schema import RunConfig
 from accel_trainer.errors import CheckpointError, RunError
 from accel_trainer.runs import catalog
@@ -21,7 +21,7 @@ class Start:
         if self.source is None:
             return None
         run = self.source
-        if catalog.is_checkpoint(run):
+        if is_checkpoint(run):
             if run.parent.name != "checkpoints":
                 return None
             run = run.parents[1]
@@ -45,7 +45,7 @@ def plan_start(run: RunConfig) -> Start:
         return Start(folder, _resumable(folder))
     source = _local_source(run.resume, root) if run.resume and not is_remote(run.resume) else None
     if not folder:
-        if source and not catalog.is_checkpoint(source):
+        if source and not is_checkpoint(source):
             return Start(source, source)
         folder = interrupted_run(root)
         if folder and catalog.has_progress(folder):
@@ -68,7 +68,7 @@ def _local_source(reference: str, root: Path) -> Path:
         )
     if source.name == "checkpoints" and list_checkpoints(source):
         source = source.parent
-    return source if catalog.is_checkpoint(source) else _resumable(source)
+    return source if is_checkpoint(source) else _resumable(source)
 
 
 def _resumable(run: Path) -> Path:

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from accel_trainer.checkpoint.store import list_checkpoints
 from accel_trainer.runs import catalog
 from accel_trainer.runs.lock import is_locked
 
@@ -26,10 +25,6 @@ def all_runs(root: Path) -> list[Path]:
     numbered = [path for _, path in catalog.numbered_runs(root)]
     others = set(root.iterdir()).difference(numbered) if root.is_dir() else ()
     return numbered + sorted(filter(catalog.is_run, others))
-
-
-def checkpoints_of(run: Path) -> list[Path]:
-    return list_checkpoints(run / "checkpoints") if (run / "checkpoints").is_dir() else []
 
 
 def summarize(run: Path) -> dict[str, Any]:
