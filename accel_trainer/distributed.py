@@ -3,6 +3,7 @@
 Agreement goes through gloo even on GPUs: reading the result of an NCCL collective would stall the device.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from functools import lru_cache
@@ -35,6 +36,13 @@ def world_size() -> int:
 
 def is_main() -> bool:
     return rank() == 0
+
+
+def main_logger(name: str) -> logging.Logger:
+    """For messages that every process would give alike."""
+    logger = logging.getLogger(name)
+    logger.addFilter(lambda _: is_main())
+    return logger
 
 
 def wants_cpu() -> bool:

@@ -1,3 +1,8 @@
+# ruff: noqa: E402
+from tests.support import hub_server
+
+hub_server.reserve()  # huggingface_hub reads its endpoint when it is imported
+
 import os
 
 import pytest

@@ -1,0 +1,89 @@
+"""Data with a length and an index, where a position is arithmetic."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from accel_trainer.data.plan import Plan, plan_from_batches
+from accel_trainer.data.samples import announce_epoch, checksum_of, length_of, lengths_attribute
+from accel_trainer.data.source import Draw, Position, Source
+from accel_trainer.errors import DataError
+from accel_trainer.seeding import derive_seed, seed_host
+
+# Past this many samples, the steps of the remaining epochs are estimated from those already planned.
+_MOST_SAMPLES_PLANNED_AHEAD = 5_000_000
+
+
+class IndexedSource(Source):
+    batch_sampler: Any = None  # a DataLoader's, which then replaces the plan
+    _measured: np.ndarray | None = None
+
+    def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
+        lengths = self._enter(epoch)
+        plan = self._epoch_plan(epoch, lengths)
+        checksum = plan.checksum()
+        if position is not None and position.get("plan") != checksum:
+            raise DataError(
+                f"the run stopped in mid-epoch, and its dataset has changed since ({position.get('samples')} samples "
+                f"then, {len(plan.order)} now, or other lengths); restore it, or start a new run with run.init_from"
+            )
+        return self._draws(epoch, plan, lengths, position["batch"] if position else 0, checksum)
+
+    def _draws(self, epoch: int, plan: Plan, lengths: np.ndarray | None, first: int, checksum: int) -> Iterator[Draw]:
+        for batch in range(first, len(plan)):
+            indices = plan[batch]
+            position = {"batch": batch + 1, "batches": len(plan), "samples": len(plan.order), "plan": checksum}
+            known = None if lengths is None else lengths[indices].tolist()
+            yield self._deal(indices, indices, known, derive_seed(self.seed, "load", epoch, batch), position)
+
+    def fetch(self, items: list[Any]) -> list[Any]:
+        if fetch_many := getattr(self.data, "__getitems__", None):
+            return fetch_many(items)
+        return [self.data[index] for index in items]
+
+    def steps_in(self, epochs: int) -> int:
+        lengths = self._enter(0)
+        varies = self.config.batch_tokens is not None
+        planned = min(epochs, max(_MOST_SAMPLES_PLANNED_AHEAD // len(self.data), 1), 1000) if varies else 1
+        steps = sum(len(self._epoch_plan(epoch, lengths)) for epoch in range(planned))
+        return -(-steps * epochs // max(planned, 1))
+
+    def fingerprint(self) -> str:
+        if (own := super().fingerprint()) is not None:
+            return own
+        self.set_epoch(0)
+        count = len(self.data)
+        return f"{count} samples, checksum {checksum_of(self.fetch([0, count // 2, count - 1])):08x}"
+
+    def _enter(self, epoch: int) -> np.ndarray | None:
+        """Start an epoch, and give its lengths where they are known or needed."""
+        if self.set_epoch(epoch):
+            self._measured = None
+        lengths = lengths_attribute(self.data)
+        if lengths is None and self.needs_lengths:
+            if self._measured is None:
+                self._measured = np.array([length_of(self.data[index]) for index in range(len(self.data))])
+            lengths = self._measured
+        if lengths is None:
+            return None
+        if np.shape(lengths) != (len(self.data),):
+            if not self.needs_lengths:
+                return None  # an attribute of that name which means something else
+            raise DataError(
+                f"the dataset's `lengths` must hold one number for each of its {len(self.data)} samples, "
+                f"but has shape {np.shape(lengths)}"
+            )
+        return self._rounded(lengths)
+
+    def _epoch_plan(self, epoch: int, lengths: np.ndarray | None) -> Plan:
+        if self.batch_sampler is None:
+            return self._plan(len(self.data), lengths, epoch)
+        seed = derive_seed(self.seed, "sampler", epoch)
+        seed_host(seed)
+        for sampler in (self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
+            announce_epoch(sampler, epoch, self.seed)
+            # A sampler's own generator would otherwise depend on how many epochs this launch has seen.
+            if hasattr(generator := getattr(sampler, "generator", None), "manual_seed"):
+                generator.manual_seed(seed)  # type: ignore[union-attr]
+        return plan_from_batches([batch for batch in self.batch_sampler if len(batch)])

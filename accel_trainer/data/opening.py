@@ -1,0 +1,66 @@
+"""From whatever the user passed as data to a Source."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+
+from accel_trainer import distributed
+from accel_trainer.config.schema import DataConfig
+from accel_trainer.data.indexed import IndexedSource
+from accel_trainer.data.samples import collate
+from accel_trainer.data.source import Source
+from accel_trainer.data.streams import SplitStreamSource, StreamSource
+from accel_trainer.errors import ConfigError, DataError
+
+Collator = Callable[[list[Any]], Any]
+
+
+def open_source(data: Any, name: str, collate_fn: Collator | None, config: DataConfig, seed: int) -> Source:
+    """Every process calls this."""
+    if isinstance(data, DataLoader):
+        return _open_loader(data, name, collate_fn, config, seed)
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    if isinstance(data, str | bytes | PathLike | Mapping) or not (indexed or isinstance(data, Iterable)):
+        raise DataError(f"{name} is a {type(data).__name__}; pass a list, a dataset, an iterable or a DataLoader")
+    if indexed:
+        sizes = distributed.gather(len(data))
+        if len(set(sizes)) > 1:
+            raise DataError(f"{name} has different sizes on the processes ({sizes}); give each the whole dataset")
+        if not sizes[0]:
+            raise DataError(f"{name} is empty; it needs at least one sample")
+        return IndexedSource(data, collate_fn or collate, config, seed)
+    if not config.split_by_process or not distributed.has_group():
+        return StreamSource(data, collate_fn or collate, config, seed)
+    if (config.batch_tokens or config.batch_size or 32) < distributed.world_size():
+        raise ConfigError("with data.split_by_process, data.batch_size must be at least the number of processes")
+    return SplitStreamSource(data, collate_fn or collate, config, seed)
+
+
+def _open_loader(loader: DataLoader, name: str, collate_fn: Collator | None, config: DataConfig, seed: int) -> Source:
+    """A DataLoader is taken apart: each of its batches becomes a global batch."""
+    if loader.batch_sampler is None:
+        raise DataError(f"{name} is a DataLoader with batch_size=None; give it a batch_size or a batch_sampler")
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        raise DataError(f"{name} has a DistributedSampler; remove it, since the Trainer splits each batch itself")
+    if collate_fn is None or loader.collate_fn is not default_collate:
+        collate_fn = loader.collate_fn
+    workers = max(config.num_workers, loader.num_workers)
+    config = replace(config, batch_size=loader.batch_size, batch_tokens=None, num_workers=workers)
+    source = open_source(loader.dataset, name, collate_fn, config, seed)
+    source.worker_init_fn = loader.worker_init_fn
+    if isinstance(source, IndexedSource):
+        source.batch_sampler = loader.batch_sampler
+    elif isinstance(source, StreamSource):
+        source.drop_last = loader.drop_last
+    return source
+
+
+def refuse_conflicting_budget(data: Any, config: DataConfig) -> None:
+    """Only for the training data: an evaluation's result does not depend on its batch size."""
+    if isinstance(data, DataLoader) and (config.batch_tokens or config.batch_size not in (None, data.batch_size)):
+        key = "data.batch_tokens" if config.batch_tokens else "data.batch_size"
+        raise ConfigError(f"{key} is set, but train_data is a DataLoader with batches of its own; pass its dataset")

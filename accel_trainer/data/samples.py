@@ -1,0 +1,121 @@
+"""What the trainer reads from the user's samples, datasets and collators."""
+
+import inspect
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, default_collate
+
+from accel_trainer.errors import DataError
+
+
+def collate(samples: list[Any]) -> Any:
+    """torch's default, except that a field holding a list of numbers becomes a tensor's row, not a transposed list."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return {key: _collate_field([sample[key] for sample in samples], f"{key!r}") for key in first}
+    return _collate_field(samples, "the samples")
+
+
+def _collate_field(values: list[Any], name: str) -> Any:
+    first = values[0]
+    if isinstance(first, Mapping):
+        return collate(values)
+    if first is None or (isinstance(first, list) and first and isinstance(first[0], str)):
+        return values
+    try:
+        return torch.tensor(values) if _holds_numbers(first) else default_collate(values)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise DataError(
+            f"cannot stack {name} into a batch ({error}); give the Trainer a collate_fn that pads or converts them"
+        ) from error
+
+
+def _holds_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int | float) or _holds_numbers(item) for item in value)
+
+
+def length_of(sample: Any) -> int:
+    try:
+        return len(sample["input_ids"])
+    except (KeyError, IndexError, TypeError):
+        raise DataError(
+            "a token budget needs each sample's length: give the dataset a `lengths` attribute, or its samples an "
+            "'input_ids' field, or count in samples with data.batch_size and data.micro_batch_size"
+        ) from None
+
+
+def lengths_attribute(dataset: Any) -> Any:
+    """The dataset's `lengths`, also through the Subset that `random_split` gives and through a ConcatDataset."""
+    lengths = getattr(dataset, "lengths", None)
+    parts = [] if lengths is not None else [lengths_attribute(part) for part in _parts(dataset)]
+    if not parts or any(part is None for part in parts):
+        return lengths
+    joined = np.concatenate(parts)
+    return joined[np.asarray(dataset.indices)] if isinstance(dataset, Subset) else joined
+
+
+def announce_epoch(target: Any, epoch: int, seed: int) -> bool:
+    """Call `set_epoch` wherever it is defined, and say whether it is."""
+    method = getattr(target, "set_epoch", None)
+    if method is None:
+        return any([announce_epoch(part, epoch, seed) for part in _parts(target)])  # noqa: C419 (all must be called)
+    # torch's samplers and Hugging Face's streams take the epoch alone.
+    method(*(epoch, seed)[: max(len(inspect.signature(method).parameters), 1)])
+    return True
+
+
+def _parts(dataset: Any) -> list[Any]:
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
+
+
+def checksum_of(sample: Any, running: int = 0) -> int:
+    """A checksum of a sample's content, to notice changed data. Objects of unknown kinds do not count."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, torch.Tensor) and sample.layout == torch.strided:
+        sample = sample.detach().cpu().flatten()[:4096].tolist()
+    if isinstance(sample, np.ndarray | np.generic):
+        sample = sample.flat[:4096].tolist()
+    if isinstance(sample, list | tuple):
+        if sample and isinstance(sample[0], int | float) and isinstance(sample[-1], int | float):
+            sample = str([item for item in sample[:64] if isinstance(item, int | float)])
+        else:
+            for item in sample:
+                running = checksum_of(item, running)
+    if isinstance(sample, str | bytes | int | float):
+        running = zlib.crc32(repr(sample).encode(), running)
+    return running
+
+
+def count_tokens(samples: list[Any], batch: Any, lengths: list[int] | None) -> tuple[int, int]:
+    """The real and the padded tokens of a batch that is still on the host; zeros if it holds no tokens."""
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(tokens, torch.Tensor):
+        return (sum(lengths), len(lengths) * max(lengths)) if lengths else (0, 0)
+    mask = batch.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape:
+        real = int(mask.count_nonzero())
+    elif isinstance(batch.get("sequence_lengths"), list | tuple):
+        real = sum(int(np.sum(row)) for row in batch["sequence_lengths"])
+    elif isinstance(samples[0], Mapping) and "input_ids" in samples[0] and tokens.ndim > 1:
+        real = sum(map(length_of, samples))
+    else:
+        real = sum(lengths) if lengths else tokens.numel()
+    return min(real, tokens.numel()), tokens.numel()
+
+
+def rows_of(batch: Any) -> int:
+    """The number of samples in a batch that the Trainer did not make."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 1
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
+    for part in parts:
+        if isinstance(part, Mapping | list | tuple) or getattr(part, "ndim", 0):
+            return rows_of(part)
+    return max(len(parts), 1) if isinstance(batch, list | tuple) else 1

@@ -1,0 +1,1 @@
+"""The parts of a run around the step: starting, evaluating, reporting, saving and stopping."""

@@ -1,0 +1,95 @@
+"""Starting Accelerate, and refusing the set-ups that it would silently change or that we cannot keep promises on."""
+
+import atexit
+import os
+import sys
+from functools import cache
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+
+from accel_trainer import distributed
+from accel_trainer.config.debugging import enable_debugging
+from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.errors import ConfigError
+from accel_trainer.precision import mixed_precision_for
+
+_UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor or context parallelism",
+}
+
+
+def start_accelerator(config: TrainerConfig) -> Accelerator:
+    _refuse_launch_settings()
+    if config.debug:
+        enable_debugging()
+    ddp = DistributedDataParallelKwargs(
+        find_unused_parameters=config.train.find_unused_parameters, gradient_as_bucket_view=True
+    )
+    precision = mixed_precision_for(config.precision, distributed.device())
+    # Without `cpu`, processes on a machine with no GPU would each start as the only one.
+    cpu = distributed.wants_cpu() and not _already_on_a_device()
+    try:
+        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp])
+    except ValueError as error:
+        if "already been initialized" not in str(error):
+            raise
+        raise ConfigError(
+            "Accelerate already runs in this process with another precision or device, and cannot change; "
+            "start a new process, or restart the notebook's kernel"
+        ) from None
+    _refuse_mismatch(accelerator)
+    _end_group_at_exit()
+    return accelerator
+
+
+def _already_on_a_device() -> bool:
+    return bool(PartialState._shared_state) and PartialState().device.type != "cpu"
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _refuse_launch_settings() -> None:
+    for variable, name in _UNSUPPORTED.items():
+        if _is_on(variable):
+            raise ConfigError(f"the launcher asks for {name}, which is not supported; use DDP or FSDP2")
+    if int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) != 1:
+        raise ConfigError(
+            "the launcher sets gradient_accumulation_steps, but here the batch size is global; "
+            "remove it, and set data.batch_size and data.micro_batch_size"
+        )
+    if _is_on("ACCELERATE_USE_FSDP"):
+        if os.environ.get("FSDP_VERSION", "1") != "2":
+            raise ConfigError("the launcher asks for FSDP version 1, which is not supported; set fsdp_version: 2")
+        if _is_on("FSDP_OFFLOAD_PARAMS"):
+            raise ConfigError("FSDP2 with offloaded parameters is not supported; set fsdp_offload_params: false")
+
+
+def _refuse_mismatch(accelerator: Accelerator) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
+    if launched != accelerator.num_processes:
+        raise ConfigError(
+            f"the launcher started {launched} processes (WORLD_SIZE), but Accelerate sees {accelerator.num_processes}, "
+            "so each would train alone as rank 0; make no PartialState or Accelerator before the Trainer, "
+            "or give it cpu=True on a machine with no GPU"
+        )
+    if _is_on("ACCELERATE_USE_FSDP") and not accelerator.is_fsdp2:
+        raise ConfigError(
+            f"the launcher asks for FSDP, which Accelerate would silently ignore with {accelerator.num_processes} "
+            f"process(es) on {accelerator.device.type}; launch on several GPUs, or with a config that has no FSDP"
+        )
+
+
+@cache
+def _end_group_at_exit() -> None:
+    def end_group() -> None:
+        # After a crash the others may be inside a collective, for which NCCL's tear-down would wait.
+        if torch.distributed.is_initialized() and not hasattr(sys, "last_value"):
+            PartialState().destroy_process_group()
+
+    if distributed.has_group():
+        atexit.register(end_group)

@@ -1,0 +1,1 @@
+"""The update: models, losses, optimizers and schedules."""

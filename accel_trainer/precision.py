@@ -1,0 +1,28 @@
+"""Names of precisions, and which of them a device can do."""
+
+import os
+
+import torch
+
+from accel_trainer.config.values import canonical_precision
+from accel_trainer.errors import ConfigError
+
+_DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def resolve_dtype(precision: str | torch.dtype) -> torch.dtype:
+    """The dtype for fp16, bf16, fp32 or no, in any of their usual spellings."""
+    return _DTYPES[canonical_precision(str(precision).removeprefix("torch."))]
+
+
+def mixed_precision_for(precision: str | None, device: torch.device) -> str:
+    """Accelerate's setting for a precision (None: the launcher's), which `device` must really be able to do."""
+    origin = "precision" if precision is not None else "the launcher's mixed_precision"
+    if precision is None:
+        precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    setting = canonical_precision(precision)
+    if setting == "fp16" and device.type == "cpu":
+        raise ConfigError(f"{origin} is fp16, which a CPU would silently run as fp32; set precision=bf16 or fp32")
+    if setting == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise ConfigError(f"{origin} is bf16, which {torch.cuda.get_device_name(device)} lacks; set precision=fp16")
+    return setting
