@@ -10,6 +10,7 @@ from accel_trainer.protein.reading import read_sequences, read_table
 from accel_trainer.protein.rows import DataPrepConfig
 from accel_trainer.protein.sequences import SequenceDataset
 from accel_trainer.protein.tokenizer import get_tokenizer
+from accel_trainer.protein.trainer import E1Trainer
 
 __all__ = [
     "SAMPLE_PROTEINS",
@@ -19,6 +20,7 @@ __all__ = [
     "E1Collator",
     "E1Config",
     "E1ForMaskedLM",
+    "E1Trainer",
     "HomologDataset",
     "MaskingConfig",
     "ModelConfig",

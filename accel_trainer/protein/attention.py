@@ -1,14 +1,17 @@
 """Who attends to whom, planned once a batch on the host, and carried out with no square mask.
 
-A pattern maps queries, keys and values of shape (rows, tokens, heads, head size) to an output of that shape.
+A pattern maps queries, keys and values of shape (rows x width, heads, head size) to an output of that shape.
+Patterns are never compiled: the kernels are fused already, and tracing would start anew for every set of lengths.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer.errors import DataError
@@ -18,6 +21,8 @@ Lengths = Sequence[Sequence[int]]
 
 # Sequences share a padded batch while they are this share of its longest, which bounds the padding and the calls.
 _LIKE_LENGTH = 0.75
+# Not cuDNN's, which builds a plan for each new shape, and nearly every call here has a new one.
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.compiler.disable
@@ -51,7 +56,8 @@ def _read_lengths(sequence_ids: Tensor) -> list[list[int]]:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
     heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return scaled_dot_product_attention(*heads_first, attn_mask=key_mask).transpose(1, 2)
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        return scaled_dot_product_attention(*heads_first, attn_mask=key_mask).transpose(1, 2)
 
 
 def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -64,12 +70,14 @@ class WholeRows:
     """Each row is one sequence, so the batch is one call."""
 
     def __init__(self, sequence_ids: Tensor, padded: bool) -> None:
-        self.key_mask = (sequence_ids >= 0)[:, None, None, :]
-        self.padded = padded
+        self.shape = sequence_ids.shape
+        # With no mask, the flash kernel is eligible.
+        self.key_mask = (sequence_ids >= 0)[:, None, None, :] if padded else None
 
+    @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # With no mask the flash kernel is eligible. Compiled code always takes it, or it would be compiled twice.
-        return _attend(query, key, value, self.key_mask if torch.compiler.is_compiling() or self.padded else None)
+        query, key, value = (each.unflatten(0, self.shape) for each in (query, key, value))
+        return _attend(query, key, value, self.key_mask).flatten(0, 1)
 
 
 class OwnSequence:
@@ -102,15 +110,14 @@ class OwnSequence:
         slot_of_token[token_of_slot[slots]] = slots
         self.token_of_slot, self.slot_of_token = _to_device(token_of_slot, device), _to_device(slot_of_token, device)
 
-    # Tracing the loop would compile anew for every set of lengths.
     @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         groups = zip(self._grouped(query), self._grouped(key), self._grouped(value), self.key_masks, strict=True)
         slots = torch.cat([_attend(*group).flatten(0, 1) for group in groups])
-        return slots.index_select(0, self.slot_of_token).view(query.shape)
+        return slots.index_select(0, self.slot_of_token)
 
     def _grouped(self, tensor: Tensor) -> list[Tensor]:
-        slots = tensor.flatten(0, 1).index_select(0, self.token_of_slot)
+        slots = tensor.index_select(0, self.token_of_slot)
         parts = slots.split([count * longest for count, longest in self.shapes])
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
@@ -124,11 +131,10 @@ class OwnPrefix:
     @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
-        for lengths, queries, keys, values in zip(
-            self.lengths, query.split(1), key.split(1), value.split(1), strict=True
-        ):
+        rows = (each[None].split(self.width, dim=1) for each in (query, key, value))
+        for lengths, queries, keys, values in zip(self.lengths, *rows, strict=True):
             *sequences, padding = queries.split([*lengths, self.width - sum(lengths)], dim=1)
             for sequence, end in zip(sequences, accumulate(lengths), strict=True):
                 outputs.append(_attend(sequence, keys[:, :end], values[:, :end]))
             outputs.append(torch.zeros_like(padding))
-        return torch.cat(outputs, dim=1).view(query.shape)
+        return torch.cat([output.squeeze(0) for output in outputs])

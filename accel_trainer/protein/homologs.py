@@ -160,7 +160,7 @@ class HomologDataset:
 
     def _count_rows(self) -> int:
         counts = np.add.reduceat(self._may_be_query, [family.first for family in self._families], dtype=np.int64)
-        return int(counts.clip(max=self._queries_per_family).sum())
+        return int(counts.clip(max=self._queries_per_family or len(self._store)).sum())
 
     def _rows(self) -> list[np.ndarray]:
         """Each row's sequence numbers. Epoch 0 is kept beside the current one, since evaluations return to it."""

@@ -1,10 +1,11 @@
 """A protein encoder that reads a query after its homologs, with the architecture and parameter names of Profluent-E1.
 
-Under `torch.compile` the two outer `forward`s stay in Python, because `sequence_lengths` differs in every batch.
-What is compiled is one layer, which all layers share, and the head.
+Under `torch.compile` the `forward`s and attention stay in Python, because `sequence_lengths` differs in every batch.
+What is compiled is the work before attention and the work after it, which all layers share, and the head. They see
+one flat list of tokens, so a batch's shape reaches them as a single number.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -34,14 +35,14 @@ class E1Output(NamedTuple):
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:
     kind = hidden.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else hidden.dtype
 
 
 @torch.compiler.disable
 def _rotation(positions: Tensor, theta: float, head_size: int, hidden: Tensor) -> Rotation:
     """Cosines and signed sines. No table is kept, so no row is too long, and a cast of the model rounds no angle."""
     frequencies = 1 / theta ** (torch.arange(0, head_size, 2, device=positions.device).float() / head_size)
-    angles = positions[:, :, None, None] * frequencies
+    angles = positions.reshape(-1, 1, 1) * frequencies
     cos, sin = angles.cos().to(_compute_dtype(hidden)), angles.sin().to(_compute_dtype(hidden))
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
@@ -62,14 +63,14 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(size, size // self.heads_per_key, bias=False)
         self.o_proj = nn.Linear(size, size, bias=False)
 
-    def forward(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
+    def project(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         hidden = hidden.to(_compute_dtype(hidden))  # autocast would make, and keep, a copy for each projection
         query, key, value = (self._heads(project(hidden)) for project in (self.q_proj, self.k_proj, self.v_proj))
         query, key = _rotate(query, *rotation), _rotate(key, *rotation)
         if self.heads_per_key > 1:
             # Not `enable_gqa`: with a mask, CUDA may then fall back to the kernel whose memory is quadratic.
-            key, value = (each.repeat_interleave(self.heads_per_key, dim=2) for each in (key, value))
-        return self.o_proj(pattern(query, key, value).flatten(2))
+            key, value = (each.repeat_interleave(self.heads_per_key, dim=1) for each in (key, value))
+        return query, key, value
 
     def _heads(self, projected: Tensor) -> Tensor:
         if self.clip is not None:
@@ -111,15 +112,28 @@ class E1Layer(nn.Module):
         )
         self.ffn: Any = _Group(mlp=MLP(config))
 
+    @torch.compiler.disable(recursive=False)
     def forward(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
-        if self.config.gradient_checkpointing and torch.is_grad_enabled():
-            return checkpoint(self._transform, hidden, rotation, pattern, use_reentrant=False)
-        return self._transform(hidden, rotation, pattern)
+        return self._after_attention(hidden, pattern(*self._before_attention(hidden, rotation)))
 
-    def _transform(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
-        block = self.norm_attn_norm
-        hidden = hidden + block.self_attn(block.input_layernorm(hidden), rotation, pattern)
-        return hidden + self.ffn.mlp(block.post_attention_layernorm(hidden))
+    def _before_attention(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        return self._maybe_checkpointed(self._project, hidden, rotation)
+
+    def _after_attention(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        return self._maybe_checkpointed(self._update, hidden, attended)
+
+    def _maybe_checkpointed(self, work: Callable[..., Any], *inputs: Any) -> Any:
+        # Attention itself is left out: it keeps little, and on long rows it is most of the time.
+        if self.config.gradient_checkpointing and torch.is_grad_enabled():
+            return checkpoint(work, *inputs, use_reentrant=False)
+        return work(*inputs)
+
+    def _project(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        return self.norm_attn_norm.self_attn.project(self.norm_attn_norm.input_layernorm(hidden), rotation)
+
+    def _update(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.norm_attn_norm.self_attn.o_proj(attended.flatten(1))
+        return hidden + self.ffn.mlp(self.norm_attn_norm.post_attention_layernorm(hidden))
 
 
 class E1Encoder(nn.Module):
@@ -142,13 +156,13 @@ class E1Encoder(nn.Module):
     ) -> Tensor:
         config = self.config
         own_sequence, own_prefix = plan_attention(sequence_ids, sequence_lengths, config.max_num_sequences)
-        hidden = self.embed_tokens(input_ids) + self.embed_seq_id(sequence_ids.clamp(min=0))
+        hidden = self.embed_tokens(input_ids.flatten()) + self.embed_seq_id(sequence_ids.flatten().clamp(min=0))
         size, every = hidden.shape[-1] // config.num_attention_heads, config.global_attention_every_n_layers
         local = _rotation(within_seq_position_ids, config.rope_theta_within_seq, size, hidden), own_sequence
         overall = _rotation(global_position_ids, config.rope_theta_global, size, hidden), own_prefix
         for number, layer in enumerate(self.layers, start=1):
             hidden = layer(hidden, *(overall if every > 0 and number % every == 0 else local))
-        return self.norm(hidden)
+        return self.norm(hidden).unflatten(0, input_ids.shape)
 
 
 class E1ForMaskedLM(nn.Module):
@@ -175,7 +189,7 @@ class E1ForMaskedLM(nn.Module):
             self.mlm_head[-1].weight = self.model.embed_tokens.weight
 
     def gradient_checkpointing_enable(self) -> None:
-        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        """Keep only each layer's input and what attention needs, and compute the rest again in the backward pass."""
         self.config.gradient_checkpointing = True
 
     def gradient_checkpointing_disable(self) -> None:
@@ -198,15 +212,17 @@ class E1ForMaskedLM(nn.Module):
         `context` and `context_len` are ignored: they let a batch of `E1BatchPreparer` be passed whole.
         """
         embeddings = self.model(input_ids, within_seq_position_ids, global_position_ids, sequence_ids, sequence_lengths)
-        return self._predict(embeddings, labels)
+        flat_labels = None if labels is None else labels.flatten()
+        loss, weight, logits = self._predict(embeddings.flatten(0, 1), flat_labels)
+        return E1Output(loss, weight, logits.unflatten(0, input_ids.shape), embeddings)
 
-    def _predict(self, embeddings: Tensor, labels: Tensor | None) -> E1Output:
+    def _predict(self, embeddings: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor]:
         logits = self.mlm_head(embeddings).float()
         if labels is None:
-            return E1Output(None, None, logits, embeddings)
-        total = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=PAD, reduction="sum")
+            return None, None, logits
+        total = functional.cross_entropy(logits, labels, ignore_index=PAD, reduction="sum")
         targets = (labels != PAD).sum()
-        return E1Output(total / targets.clamp(min=1), targets, logits, embeddings)
+        return total / targets.clamp(min=1), targets, logits
 
     @classmethod
     def from_pretrained(

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from accel_trainer.errors import DataError
 from accel_trainer.protein.text import MAX_RECORD_BYTES, decode
@@ -57,7 +57,7 @@ def find_header(text: bytes, column: str | None) -> Header | None:
     return lone
 
 
-def _parse(lines: Iterable[str], delimiter: str) -> "csv.Reader":
+def _parse(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
