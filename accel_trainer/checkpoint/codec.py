@@ -121,7 +121,7 @@ def decode(tree: Any, read: Callable[[str, Any, bool], torch.Tensor], like: Any 
         return [child(item, index) for index, item in enumerate(tree)]
     if not isinstance(tree, dict):
         return tree
-    tag, content = next(iter(tree.items()), ("", None))
+    tag, content = next(iter(tree.items()), ("", {}))
     if not tag.startswith("$"):
         return {key: child(item, key) for key, item in tree.items()}
     if tag in ("$tensor", "$device_tensor"):

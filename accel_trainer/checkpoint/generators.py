@@ -1,6 +1,5 @@
 """The global random generators of all processes, as one object to checkpoint."""
 
-import logging
 import random
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from accel_trainer import distributed
 
-logger = logging.getLogger(__name__)
+logger = distributed.main_logger(__name__)
 
 
 class Generators:

@@ -1,7 +1,6 @@
 """Live objects to a snapshot, and a stored checkpoint back into them."""
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +19,7 @@ from accel_trainer.checkpoint.reader import StoredCheckpoint, StoredObject, tens
 from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part
 from accel_trainer.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
+logger = distributed.main_logger(__name__)
 
 
 @dataclass

@@ -44,14 +44,19 @@ def describe(model: Any) -> Packaging:
 
 
 def _describe_whole(model: Any) -> Packaging:
-    config = getattr(model, "_hub_mixin_config", None) or getattr(model, "config", None)
+    config: Any = getattr(model, "_hub_mixin_config", None) or getattr(model, "config", None)
     if dataclasses.is_dataclass(config) and not isinstance(config, type) and not hasattr(config, "save_pretrained"):
         config = dataclasses.asdict(config)
     if isinstance(config, dict):
         return Packaging({CONFIG: json.dumps(config, indent=2)})
     if config is None:
         return Packaging()
-    config = copy.deepcopy(config)
+    if not hasattr(config, "architectures"):
+        return Packaging({CONFIG: _as_saved(config, CONFIG)})
+    return _describe_transformers(model, copy.deepcopy(config))
+
+
+def _describe_transformers(model: Any, config: Any) -> Packaging:
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     if hasattr(model, "dtype"):
         config.dtype = str(model.dtype).removeprefix("torch.")
@@ -77,7 +82,11 @@ def _describe_adapter(model: Any) -> Packaging:
         raise ValueError("PEFT computes this kind of adapter's file from the live model")
     config = copy.deepcopy(model.active_peft_config)
     config.inference_mode = True
+    adapter = {key: names[id(tensor)] for key, tensor in picked.items()}
+    return Packaging({ADAPTER_CONFIG: _as_saved(config, ADAPTER_CONFIG)}, adapter=adapter)
+
+
+def _as_saved(config: Any, name: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
-        text = Path(scratch, ADAPTER_CONFIG).read_text()
-    return Packaging({ADAPTER_CONFIG: text}, adapter={key: names[id(tensor)] for key, tensor in picked.items()})
+        return Path(scratch, name).read_text(encoding="utf-8")

@@ -106,6 +106,9 @@ class Mixed(nn.Module, PyTorchModelHubMixin):
         super().__init__()
         self.layer = nn.Linear(width, 1)
 
+    def forward(self, inputs):
+        return self.layer(inputs)
+
 
 @with_and_without_model
 def test_a_model_with_the_hub_mixin(at_hand):

@@ -54,7 +54,7 @@ def whole(objects):
 
 
 def continue_run(layout):
-    """Load the last leg's checkpoint if there is one, train, and save. Returns the state after loading and at the end."""
+    """Load the last leg's checkpoint, train and save. Returns the state after loading, and at the end."""
     if layout != "plain":
         join_group()
     checkpoints = Checkpoints("c", keep_last=-1)
