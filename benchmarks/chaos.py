@@ -154,6 +154,7 @@ def torment(scratch: Path, count: int, kills: int, steps: int, rng: random.Rando
         for _ in range(min(KILLS_A_RUN, kills - row["kills"])):
             result = launch_and_kill(folder, steps, count, rng.uniform(0, seconds / 2), row["kills"] % 2 == 0, rng)
             if result == "finished":
+                seconds *= 0.8  # the unbroken run may have met a busier machine
                 break
             row["kills"] += 1
             row["during_saves"] += result == "killed in a save"

@@ -121,9 +121,10 @@ def decode(tree: Any, read: Callable[[str, Any, bool], torch.Tensor], like: Any 
         return [child(item, index) for index, item in enumerate(tree)]
     if not isinstance(tree, dict):
         return tree
-    tag, content = next(iter(tree.items()), ("", {}))
+    tag = next(iter(tree), "")
     if not tag.startswith("$"):
         return {key: child(item, key) for key, item in tree.items()}
+    content = tree[tag]
     if tag in ("$tensor", "$device_tensor"):
         return read(content, like, tag == "$device_tensor")
     if tag in _COLLECTIONS:

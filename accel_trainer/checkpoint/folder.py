@@ -51,7 +51,10 @@ def discard(path: Path) -> None:
 
 def set_aside(path: Path) -> None:
     if may_change(path):
-        logger.warning("set %s aside as %s", path.name, _rename_freely(path, f"{path.name}.damaged").name)
+        try:
+            logger.warning("set %s aside as %s", path.name, _rename_freely(path, f"{path.name}.damaged").name)
+        except OSError as error:  # a folder that is read-only can still be loaded from
+            logger.warning("could not set %s aside: %s", path, error.strerror)
 
 
 def tidy(folder: Path, spare: Path) -> None:

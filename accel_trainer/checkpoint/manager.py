@@ -300,7 +300,7 @@ class Checkpoints:
         sources = {step: path}
         if self.best_step is not None and self.best_step < step:
             best = changes.step_path(path.parent, self.best_step)
-            if store.verify(best):
+            if store.verify(best) or store.read_state(best).get("metric") != self.best_metric:  # another run's
                 logger.warning("the best checkpoint, of step %d, is not at hand beside %s", self.best_step, path)
             else:
                 sources[self.best_step] = best

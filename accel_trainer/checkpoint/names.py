@@ -55,7 +55,7 @@ class ModuleView:
             state._metadata = self._live._metadata  # type: ignore[attr-defined]
         # The rest is the module's own tensors, so copying them changes nothing, even where weights are tied.
         state.update({self._live_names[name]: value for name, value in values.items()})
-        self.module.load_state_dict(state)
+        self.module.load_state_dict(state, strict=False)  # callers compare the names, and say more about them
 
 
 def some_of(names: Any, limit: int = 5) -> str:

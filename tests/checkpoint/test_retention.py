@@ -146,6 +146,15 @@ def test_loading_from_elsewhere_brings_the_best_along(source):
     assert checkpoints.path_of("best").name == "checkpoint-1" and not verify(checkpoints.path_of("best"))
 
 
+def test_a_neighbour_from_another_run_is_not_taken_for_the_best(caplog):
+    source = save_steps({1: 0.1, 2: 0.5}).path_of()
+    shutil.rmtree(source.with_name("checkpoint-1"))
+    save_steps({1: 0.7}, "other").path_of().rename(source.with_name("checkpoint-1"))
+    checkpoints = Checkpoints("new")
+    checkpoints.load(stamped(0), source)
+    assert checkpoints.steps == [2] and "not at hand" in caplog.text
+
+
 @pytest.mark.parametrize(
     "wrong", [{"keep_last": -2}, {"keep_best": 1.5}, {"mode": "low"}, {"patience": -1}, {"min_delta": NAN}]
 )
