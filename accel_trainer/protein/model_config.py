@@ -106,10 +106,13 @@ class E1Config:
         values = asdict(self)
         return values.pop("extra") | values | {"model_type": self.model_type, "architectures": ["E1ForMaskedLM"]}
 
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
+
     @classmethod
     def from_pretrained(cls, folder_or_repo: str | Path) -> Self:
         return cls.from_dict(read_json(find_pretrained(folder_or_repo, weights=False) / "config.json"))
 
     def save_pretrained(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(folder, "config.json"), json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n")
+        write_atomically(Path(folder, "config.json"), self.to_json_string())

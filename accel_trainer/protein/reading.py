@@ -21,6 +21,8 @@ _ALIGNMENT_SIGNS = re.compile(rb"\A#(A3M|[\d,]+\t[\d,]+\n)|^>(ss_pred|ss_conf|ss
 # Only in alignments: elsewhere a protein may well be called sa_12 or consensus.
 _ANNOTATION = re.compile(rb"\s*(ss_|aa_|sa_|(\S*_)?consensus(\s|$))", re.IGNORECASE)
 _MISSING_VALUES = {"NA", "NaN", "nan", "None", "null", "NULL"}
+# Words that a spreadsheet leaves in the sequence column. In upper case, most could be peptides.
+_LABELS = re.compile(r"(?i:(grand |sub)?total|sequence)|Sum|Mean|Average|Median|Count")
 _RECORDS_JUDGED_FOR_DNA = 200
 
 
@@ -199,6 +201,8 @@ class SequenceFile:
             try:
                 if any(values[count:]):
                     raise BadRecord(f"the row has {len(values)} cells and the header {count} (an unquoted delimiter?)")
+                if _LABELS.fullmatch(text):
+                    raise BadRecord(f"{text!r} looks like the label of a summary or header row, not a sequence")
                 aligned = clean_sequence(b"" if text in _MISSING_VALUES else text.encode())
             except BadRecord as problem:
                 self.reject(line, name, problem.cause)

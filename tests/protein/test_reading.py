@@ -86,6 +86,7 @@ def test_an_a3m_in_lower_case_is_not_ragged():
         ("a.a3m", ">ok\nMK\n>bad\nM-kV\n", "line 3, record 'bad': the alignment is ragged, with 3 .* 2"),
         ("a.csv", "title\nid,sequence\nok,MK\n\nbad,\n", "line 5, record 'bad': it has no residues"),
         ("a.csv", "id,sequence\nok,MK\nbad,nan\n", "line 3, record 'bad': it has no residues"),
+        ("a.csv", "id,sequence\nok,MK\n,Total\n", "line 3, record '': 'Total' looks like the label"),
         ("a.csv", "id,sequence,y\nbad,MK,1,5\nok,MK,2\n", "line 2, record 'bad': the row has 4 cells"),
     ],
 )
