@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from accel_trainer.precision import resolve_dtype as resolve_dtype
     from accel_trainer.profiler import Profiler as Profiler
     from accel_trainer.runs.configuration import load_config as load_config
+    from accel_trainer.runs.environment import save_arguments as save_arguments
+    from accel_trainer.runs.naming import experiment_id as experiment_id
+    from accel_trainer.runs.naming import readable_name as readable_name
     from accel_trainer.runs.weights import load_weights as load_weights
     from accel_trainer.seeding import set_seed as set_seed
     from accel_trainer.state import TrainState as TrainState
@@ -33,11 +36,14 @@ _HOMES = {
     "TrainState": "state",
     "Trainer": "trainer",
     "TrainerConfig": "config.schema",
+    "experiment_id": "runs.naming",
     "instantiate": "config.targets",
     "load_config": "runs.configuration",
     "load_weights": "runs.weights",
     "login": "hub.auth",
+    "readable_name": "runs.naming",
     "resolve_dtype": "precision",
+    "save_arguments": "runs.environment",
     "set_seed": "seeding",
 }
 __all__ = list(_HOMES)
