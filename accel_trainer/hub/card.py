@@ -42,7 +42,8 @@ def licence_note(settings: Mapping[str, Any], architecture: str | None = None) -
     if not (sources := _starting_weights(settings)):
         return None
     name = Path(sources[0]).name if names_local_path(sources[0]) else sources[0]
-    note = f"This model was fine-tuned from `{name}`, whose licence also concerns it."
+    base = "the weights of an earlier run" if name == "latest" or name.isdecimal() else f"`{name}`"
+    note = f"This model was fine-tuned from {base}, whose licence also concerns it."
     return f"{note} {E1_LICENCE_NOTE.format(base='Profluent-Bio')}" if (architecture or "").startswith("E1") else note
 
 

@@ -14,7 +14,6 @@ import yaml
 
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.manifest import MANIFEST
-from accel_trainer.checkpoint.retention import Standings
 from accel_trainer.errors import CheckpointError
 from accel_trainer.hub.card import licence_note, write_card
 from accel_trainer.hub.privacy import portable_config, shorten_model_paths
@@ -49,8 +48,8 @@ class Push:
 
     def __init__(self, run_dir: Path, newest: Path, mode: str, settings: Mapping[str, Any]) -> None:
         self._run_dir, self._settings = run_dir, settings
-        standings = Standings() if mode == "last" else Standings.from_json(store.read_state(newest)["standings"])
-        self._best_step, self._best_metric = standings.best_step, standings.best_metric
+        state = {} if mode == "last" else store.read_state(newest)
+        self._best_step, self._best_metric = state.get("best_step"), state.get("best_metric")
         best = newest.with_name(f"checkpoint-{self._best_step}")
         self._stage = Stage(run_dir)
         try:
@@ -87,7 +86,7 @@ class Push:
                 sent += addition.upload_info.size
         announce("committing")
         outdated = sorted((before.files - record.files) & repo.files.keys())
-        operations = [*additions, *(CommitOperationDelete(name, is_folder=False) for name in outdated)]
+        operations: list[Any] = [*additions, *(CommitOperationDelete(name, is_folder=False) for name in outdated)]
         message = f"Push step {self.step}"
         # With a parent named, an edit made since we looked, or our own late commit, makes this one fail and be redone.
         return api.create_commit(repo.repo_id, operations, commit_message=message, parent_commit=repo.sha).commit_url

@@ -60,8 +60,8 @@ class Record:
                 raise HubError(f"{repo_id} was pushed in format {fields['format_version']}; upgrade accel-trainer")
             weights, checkpoint = fields["weights"], fields["checkpoint"]
             record = cls(weights and Weights(**weights), checkpoint and Resumable(**checkpoint), fields["card_sha256"])
-            for part in filter(None, (record.weights, record.checkpoint)):
-                if not isinstance(part.step, int) or not isinstance(part.files, list):
+            for part in (weights, checkpoint):
+                if part and not (isinstance(part["step"], int) and isinstance(part["files"], list)):
                     raise TypeError("a step or a list of files is of the wrong type")
             for name in record.files:
                 require_inside(name, repo_id)

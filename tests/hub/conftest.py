@@ -4,8 +4,8 @@ import sys
 import threading
 from pathlib import Path
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants, hf_api
 
 from accel_trainer.hub.network import LIMITS
 from tests.support import hub_server
@@ -28,8 +28,8 @@ sys.addaudithook(_only_the_stand_in)
 def hub(isolated, monkeypatch):
     """An empty stand-in, an empty HF_HOME and a token that may write. Any other connection fails the test."""
     server = hub_server.reserve()
-    assert huggingface_hub.constants.ENDPOINT == huggingface_hub.hf_api.api.endpoint == server.url
-    assert os.environ["HF_HOME"] == huggingface_hub.constants.HF_HOME != server.user_environment.get("HF_HOME")
+    assert constants.ENDPOINT == hf_api.api.endpoint == server.url
+    assert os.environ["HF_HOME"] == constants.HF_HOME != server.user_environment.get("HF_HOME")
     server.reset()
     server.start()
     os.environ["HF_TOKEN"] = hub_server.WRITE_TOKEN
