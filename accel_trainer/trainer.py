@@ -286,7 +286,7 @@ class Trainer:
             return
         config, resume_from = self.config, self._run.resume_from
         with borrowed_generators(self.accelerator.device):
-            if config.run.init_from and resume_from is None:
+            if config.run.init_from and (resume_from is None or not config.checkpoint.save_frozen):
                 load_weights(self._engine.module, config.run.init_from, root=config.run.root)
             self._engine.place()
             if self._source is not None:
@@ -356,7 +356,7 @@ class Trainer:
         results = {}
         for name, source in sets.items():
             means, outputs = self._pass_over(name, source, wants_outputs, before_each_step)
-            metrics = {**means, **self.derive_metrics(dict(means))}
+            metrics: dict[str, Any] = {**means, **self.derive_metrics(dict(means))}
             if wants_outputs:
                 metrics |= scalars_to_log(self.compute_metrics(outputs), "compute_metrics's")
             results[name] = distributed.gather({key: float(value) for key, value in metrics.items()})[0]

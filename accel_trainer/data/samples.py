@@ -116,6 +116,6 @@ def rows_of(batch: Any) -> int:
         return len(batch) if batch.ndim else 1
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
     for part in parts:
-        if isinstance(part, Mapping | list | tuple) or getattr(part, "ndim", 0):
+        if isinstance(part, Mapping | list | tuple) or getattr(part, "ndim", 0) > 0:
             return rows_of(part)
     return max(len(parts), 1) if isinstance(batch, list | tuple) else 1

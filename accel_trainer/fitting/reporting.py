@@ -11,7 +11,7 @@ import torch
 from accel_trainer import distributed
 from accel_trainer.data.loading import Step
 from accel_trainer.means import Means, Scalar
-from accel_trainer.optimization.update import Outcome
+from accel_trainer.optimization.update import Measured, Outcome
 from accel_trainer.state import TrainState
 from accel_trainer.tracking.session import RunTracking
 
@@ -60,7 +60,8 @@ class Reporter:
 
     def add_step(self, step: Step, samples: int, outcomes: list[tuple[str, Outcome]], rates: dict[str, Any]) -> None:
         for name, outcome in outcomes:
-            for scalars, weight in [*outcome.measured, ({"grad_norm": outcome.grad_norm}, 1)]:
+            norm: Measured = {"grad_norm": outcome.grad_norm}, 1
+            for scalars, weight in [*outcome.measured, norm]:
                 self._measured.add(_prefixed(name, scalars) if len(rates) > 1 else scalars, weight, outcome.skipped)
         self._rates = rates
         self._steps += 1

@@ -75,6 +75,7 @@ class Replica:
         self._forward: Callable[..., Any] = module
         self._stage: Any = None
         self._replicated = False
+        self.parameters: list[nn.Parameter] = []  # known once placed, since FSDP replaces them
 
     def place(self, accelerator: Accelerator, compile: bool) -> None:
         if self._stage is not None:

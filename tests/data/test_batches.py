@@ -1,0 +1,91 @@
+from collections import namedtuple
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRandomSampler
+
+from accel_trainer import AccelTrainerError, Trainer
+from accel_trainer.data.transfer import Transfer
+from tests.support.toys import At, Recording, Regressor, Tagger, mlp, pad, points, records, settings, texts, trained
+
+
+def test_nested_batches_reach_the_device_and_keep_their_types():
+    Pair = namedtuple("Pair", "tensor text")
+
+    @dataclass(frozen=True)
+    class Box:
+        inside: list
+
+    original = {"pair": Pair(torch.ones(1), "a"), "box": Box([torch.ones(1), 3]), "names": ("b", None)}
+    [batch] = Transfer(torch.device("meta"))([original])
+    assert batch["pair"].tensor.is_meta and batch["box"].inside[0].is_meta
+    assert (batch["pair"].text, batch["box"].inside[1], batch["names"]) == ("a", 3, ("b", None))
+    assert original["pair"].tensor.is_cpu and original["box"].inside[0].is_cpu
+
+
+def test_lists_of_numbers_become_rows_and_ragged_ones_ask_for_a_collator():
+    rows = [{"input_ids": [1, 2, 3], "labels": [2, 3, 4]}, {"input_ids": [4, 5, 6], "labels": [5, -100, 7]}]
+    expected = Tagger()(torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[2, 3, 4], [5, -100, 7]]))["loss"]
+    assert Trainer(Tagger(), config=settings()).evaluate(rows)["loss"] == pytest.approx(expected.item())
+    with pytest.raises(AccelTrainerError, match=r"'input_ids'.*collate_fn"):
+        Trainer(Tagger(), texts([2, 3]), config=settings()).fit()
+
+
+class Epochs:
+    """Each sample shows the epoch and the seed that its dataset knew when it was loaded."""
+
+    def __len__(self):
+        return 8
+
+    def set_epoch(self, epoch, seed):
+        self.id, self.lengths = 100 * seed + epoch, [4 * (epoch + 1)] * 8
+
+    def __getitem__(self, index):
+        return {**points(1)[0], "id": self.id}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_set_epoch_reaches_workers_survives_evaluation_and_changes_the_lengths(workers):
+    data = Subset(Epochs(), range(8))
+    sizes = {"batch_tokens": 16, "num_workers": workers}
+    config = settings(seed=7, train={"max_epochs": 2}, data=sizes, eval={"every_steps": 3})
+    trainer = Recording(mlp(), data, data, config=config)
+    trainer.fit()
+    assert trainer.seen == [[700] * 4] * 2 + [[701] * 2] * 4
+
+
+def test_real_tokens_and_padding_are_logged():
+    trainer = Trainer(Tagger(), texts([2, 8]), config=settings(), collate_fn=pad)
+    trainer.fit()
+    [record] = records(trainer.run_dir)
+    assert record["padding_share"] == pytest.approx(6 / 16)
+    assert record["tokens_per_s"] == pytest.approx(5 * record["samples_per_s"])
+
+
+def test_the_budget_counts_lengths_as_rounded_up():
+    config = settings(data={"batch_tokens": 16, "length_multiple": 8})
+    assert Trainer(Tagger(), texts([3] * 6), config=config, collate_fn=pad).fit().step == 3
+
+
+def test_a_dataloader_keeps_its_sampler_and_collator_and_resumes_exactly():
+    def trainer(folder, *callbacks):
+        sampler = WeightedRandomSampler([1] * 5 + [0] * 5, 12, generator=torch.Generator())
+        collate = lambda samples: {**torch.utils.data.default_collate(samples), "y": torch.ones(len(samples), 1)}  # noqa: E731
+        loader = DataLoader(points(10), batch_size=5, sampler=sampler, collate_fn=collate, drop_last=True)
+        return Recording(mlp(), loader, config=settings(dir=folder, train={"max_epochs": 3}), callbacks=callbacks)
+
+    whole = trainer("whole")
+    expected = trained(whole)
+    assert [len(ids) for ids in whole.seen] == [5] * 6 and max(map(max, whole.seen)) < 5
+    assert whole.seen[:2] != whole.seen[2:4]
+    trainer("broken", At(3)).fit()
+    assert torch.equal(trained(trainer("broken")), expected)
+
+
+def test_a_dataloader_that_would_be_silently_changed_is_refused():
+    data = points(8)
+    with pytest.raises(AccelTrainerError, match="DistributedSampler"):
+        Regressor(mlp(), DataLoader(data, sampler=DistributedSampler(data, 2, 0)), config=settings())
+    with pytest.raises(AccelTrainerError, match=r"data\.batch_size"):
+        Regressor(mlp(), DataLoader(data, batch_size=2), config=settings(data={"batch_size": 4}))

@@ -1,0 +1,98 @@
+"""The mistakes people make each get a message with the cause. Errors in their own code stay as they are."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from accel_trainer import AccelTrainerError, Callback, Profiler, Trainer
+from tests.support.scripts import run_script
+from tests.support.toys import Regressor, mlp, points, settings
+
+
+def returning(make):
+    class Custom(Trainer):
+        def compute_loss(self, batch):
+            return make(self.model(batch["x"]))
+
+    return lambda: Custom(mlp(), points(4), config=settings()).fit()
+
+
+def optimizing(make):
+    class Custom(Regressor):
+        def configure_optimizers(self):
+            return make(list(self.model.parameters()))
+
+    return lambda: Custom(mlp(), points(4), config=settings()).fit()
+
+
+class Misspelt(Callback):
+    def on_epoch_end(self, trainer):
+        pass
+
+
+MISTAKES = {
+    r"scalar.*shape \(4, 1\).*mean": returning(lambda output: output),
+    "is None": returning(lambda output: None),
+    "none named 'loss'": returning(lambda output: {"cost": output.mean()}),
+    "does not depend on any trainable": returning(lambda output: output.mean().detach()),
+    "'weight' must be one number": returning(lambda output: {"loss": output.mean(), "weight": output}),
+    "train_data is empty": lambda: Regressor(mlp(), [], config=settings()),
+    "eval data is empty": lambda: Regressor(mlp(), points(2), [], config=settings()),
+    "train_data is a str": lambda: Regressor(mlp(), "data.csv", config=settings()),
+    "fit needs train_data": lambda: Regressor(mlp(), config=settings()).fit(),
+    "nothing to evaluate": lambda: Regressor(mlp(), config=settings()).evaluate(),
+    "no trainable parameters": lambda: Regressor(nn.ReLU(), points(2), config=settings()),
+    "loosen train.freeze": lambda: Regressor(mlp(), points(2), config=settings(train={"freeze": ["*"]})),
+    "must be an nn.Module": lambda: Regressor(mlp, points(2), config=settings()),
+    "override compute_loss": lambda: Trainer(mlp(), [(torch.ones(4), 1)], config=settings()).fit(),
+    "`lengths` attribute": lambda: Regressor(mlp(), points(2), config=settings(data={"batch_tokens": 9})).fit(),
+    "no eval_data": lambda: Regressor(mlp(), points(2), config=settings(eval={"patience": 2})).fit(),
+    "on_epoch_end would never be called": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt()]),
+    "is no callback": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt]),
+    "needs a closure": optimizing(torch.optim.LBFGS),
+    "must return an optimizer": optimizing(lambda parameters: None),
+    "not its model's": optimizing(lambda parameters: torch.optim.SGD([*parameters, nn.Parameter(torch.ones(1))])),
+    "only single numbers": lambda: Regressor(mlp(), config=settings()).log({"picture": torch.ones(2, 2)}),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises(AccelTrainerError, match=message):
+        MISTAKES[message]()
+
+
+def test_a_collator_that_raises_in_a_worker_keeps_its_traceback():
+    def my_collator(samples):
+        return 1 / 0
+
+    with pytest.raises(ZeroDivisionError, match=r"(?s)worker.*my_collator"):
+        Regressor(mlp(), points(4), config=settings(data={"num_workers": 1}), collate_fn=my_collator).fit()
+
+
+def test_the_trainers_model_stands_in_for_the_users_own():
+    model = mlp()
+    trainer = Regressor(model, config=settings())
+    trainer.model.note = "mine"
+    assert trainer.unwrapped_model is model and model.note == "mine"
+    assert isinstance(trainer.model, nn.Sequential) and trainer.model[0] is model[0] and len(trainer.model) == 4
+    twin = copy.deepcopy(trainer.model)
+    assert type(twin) is nn.Sequential and twin[0] is not model[0] and torch.equal(twin[0].weight, model[0].weight)
+
+
+def test_the_profiler_traces_the_chosen_steps():
+    trainer = Regressor(mlp(), points(4), config=settings(train={"max_steps": 5}), callbacks=[Profiler([1, 3, 4])])
+    trainer.fit()
+    traces = {path.name: json.loads(path.read_text())["traceEvents"] for path in trainer.run_dir.glob("profile/*")}
+    steps = {
+        name: sum("Optimizer.step" in event.get("name", "") for event in events) for name, events in traces.items()
+    }
+    assert steps == {"steps-1-1.rank-0.json": 1, "steps-3-4.rank-0.json": 2}
+
+
+def test_the_plan_benchmark_runs(capsys):
+    run_script("benchmarks/batch_plan.py", "--quick")
+    assert "64 processes" in capsys.readouterr().out
