@@ -26,8 +26,10 @@ def format_metric(key: str, value: float) -> str:
         return str(value)
     if key.endswith("_share"):
         return f"{value:.1%}"
-    if key.endswith("_per_s") and value >= 1000:
-        return format_count(value)
+    if key.endswith(("_per_s", "_gb")):
+        return format_count(value) if value >= 100 else f"{value:.3g}"
+    if key == "lr":
+        return f"{value:.3g}"
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.5g}"
 
 

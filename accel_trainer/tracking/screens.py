@@ -91,7 +91,9 @@ class Terminal(Screen):
             super().warn(text)
 
     def refresh(self, board: Board) -> None:
-        self._live.update(draw(board, *self._console.size) if board.positions else "", refresh=True)
+        width, height = self._console.size
+        # The margin is for an echoed ^C, which would otherwise wrap and strand the view's top line.
+        self._live.update(draw(board, width - 2, height) if board.positions else "", refresh=True)
 
     def close(self) -> None:
         self._live.stop()

@@ -98,7 +98,8 @@ class _Plot:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         width = max(options.max_width - 9, 1)
-        columns = resample(self.points, width)
+        means = resample(self.points, width)
+        columns = [means[column * len(means) // width] for column in range(width)]
         marks = [f"{max(columns):.3g}", *[""] * (CURVE_HEIGHT - 2), f"{min(columns):.3g}"]
         yield Text(f"{'':9}{self.name}", "dim", no_wrap=True)
         for mark, row in zip(marks, chart(columns, width, CURVE_HEIGHT), strict=True):
@@ -112,7 +113,7 @@ def _gauges(gauges: Mapping[str, float], width: int) -> Text:
     for key, name in GAUGES.items():
         if key not in gauges or (key == "skipped_steps" and not gauges[key]):
             continue
-        value = format_metric(key, float(f"{gauges[key]:.3g}") if key in ("lr", "memory_gb") else gauges[key])
+        value = format_metric(key, gauges[key])
         size = cell_len(f"{name} {value}")
         if used:
             fits = used + 3 + size <= width
