@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -150,7 +151,7 @@ class Publisher:
         repo = Revision(api, self._repo_id)
         if self._config.private and not repo.private:
             raise HubError(f"{self._repo_id} has been made public; set hub.private=false to push to it")
-        with _progress_bars(shown=self._finishing):
+        with _progress_bars(shown=self._finishing and sys.stderr.isatty()):
             url = push.send(api, repo, self._announce)
         self._delivered = push.identity
         logger.info("step %d is on the Hub: %s", push.step, url)
@@ -190,7 +191,7 @@ def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 @contextmanager
 def _progress_bars(shown: bool) -> Iterator[None]:
-    """During training the client's bars would tear the live view. Its own variable has the last word."""
+    """The client's bars would tear the live view, and litter a piped log. Its own variable has the last word."""
     from huggingface_hub import utils
 
     hide = not shown and not utils.are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
