@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from accel_trainer import Trainer, TrainerConfig, load_config, load_weights, set_seed
-from accel_trainer.config.schema import EvalConfig, TrainConfig, setting
+from accel_trainer.config.schema import EvalConfig, OptimizerConfig, TrainConfig, setting
 from accel_trainer.protein import E1BatchPreparer, ModelConfig, read_table
 
 
@@ -21,7 +21,8 @@ class Config(TrainerConfig):
     max_residues: int = setting(1020, "only so many residues of each sequence are read")
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=lambda: TrainConfig(max_epochs=100))
-    eval: EvalConfig = field(default_factory=lambda: EvalConfig(metric="spearman", mode="max", patience=15))
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(params={"lr": 1e-3}))
+    eval: EvalConfig = field(default_factory=lambda: EvalConfig(metric="spearman", mode="max", patience=30))
 
 
 class PooledE1(torch.nn.Module):
@@ -57,7 +58,7 @@ def main() -> None:
     set_seed(config.seed)
     sets = {"train": [], "validation": [], "test": []}
     for row in read_table(config.csv, numbers=["target"]):
-        name = row.get("set") or random.choices(list(sets), weights=[8, 1, 1])[0]
+        name = row.get("set", "").lower() or random.choices(list(sets), weights=[8, 1, 1])[0]
         sets["validation" if row.get("validation", "").lower() == "true" else name].append(row)
 
     def collate(rows):
