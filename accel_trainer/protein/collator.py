@@ -55,7 +55,6 @@ class E1Collator:
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         rows = [self._row(sample, index) for index, sample in enumerate(samples)]
         arrays, lengths = lay_out(rows, self.data_prep_config.remove_X_tokens, self.pad_to_multiple_of or 1)
-        arrays["labels"] = np.zeros_like(arrays["input_ids"])
         for index, (tokens, _) in enumerate(rows):
             start = 0 if self.mask_homologs else sum(lengths[index][:-1])
             self._mask(arrays["input_ids"][index, start:], arrays["labels"][index, start:], self._generator(tokens))

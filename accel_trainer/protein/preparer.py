@@ -63,7 +63,7 @@ class E1BatchPreparer:
         if self._own_ids is not None:
             arrays["input_ids"] = self._own_ids[arrays["input_ids"]]
         context_len = [sum(row[:-1]) for row in lengths]
-        arrays["labels"] = arrays["input_ids"].copy()
+        arrays["labels"][:] = arrays["input_ids"]
         if not self.preserve_context_labels:
             for index, length in enumerate(context_len):
                 if length:

@@ -92,7 +92,7 @@ def row_from_ids(input_ids: object, config: DataPrepConfig, index: int) -> Row:
 def lay_out(
     rows: Sequence[Row], remove_X: bool = False, multiple: int = 1
 ) -> tuple[dict[str, np.ndarray], list[list[int]]]:
-    """The ids and positions of the rows, padded on the right, and the lengths of each row's sequences."""
+    """The five arrays, padded on the right and with no labels set, and the lengths of each row's sequences."""
     if not rows:
         raise DataError("a batch needs at least one row")
     sequence_lengths = [lengths for _, lengths in rows]
@@ -115,25 +115,21 @@ def _round_up(length: int, multiple: int) -> int:
 
 def _padded(rows: Sequence[Row], multiple: int) -> dict[str, np.ndarray]:
     width = _round_up(max(len(tokens) for tokens, _ in rows), multiple)
-    shape = len(rows), width
+    # One block, because malloc keeps it for the next batch. Five separate ones go back to the system each time,
+    # and faulting their pages in again takes several times as long as filling them.
+    block = np.empty((len(PADDING), len(rows), width), np.int64)
+    arrays = dict(zip(PADDING, block, strict=True))
     text = b"".join([tokens.ljust(width, bytes([PAD])) for tokens, _ in rows])
-    input_ids = np.frombuffer(text, np.uint8).reshape(shape).astype(np.int64)
-
-    # Each row is a run for each sequence and then a run of padding.
-    run_lengths: list[int] = []
-    run_ids: list[int] = []
-    counting = np.arange(width, dtype=np.int64)
-    padding = np.full(width, -1, np.int64)
-    within, overall = [], []
-    for tokens, lengths in rows:
-        rest = padding[len(tokens) :]
-        run_lengths += [*lengths, len(rest)]
-        run_ids += [*range(len(lengths)), -1]
-        within += [*[counting[:length] for length in lengths], rest]
-        overall += [counting[: len(tokens)], rest]
-    return {
-        "input_ids": input_ids,
-        "sequence_ids": np.repeat(np.array(run_ids, np.int64), run_lengths).reshape(shape),
-        "within_seq_position_ids": np.concatenate(within).reshape(shape),
-        "global_position_ids": np.concatenate(overall).reshape(shape),
-    }
+    arrays["input_ids"][:] = np.frombuffer(text, np.uint8).reshape(len(rows), width)
+    arrays["labels"][:] = PAD
+    sequence_ids, within, overall = block[1:4]
+    block[1:4] = -1
+    counting = np.arange(width)
+    for row, (_, lengths) in enumerate(rows):
+        end = 0
+        for number, length in enumerate(lengths):
+            start, end = end, end + length
+            sequence_ids[row, start:end] = number
+            within[row, start:end] = counting[:length]
+        overall[row, :end] = counting[:end]
+    return arrays
