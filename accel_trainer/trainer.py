@@ -293,9 +293,8 @@ class Trainer:
                 self._feed, self._limits = Feed(self._source, self._sizer.loader), Limits.of(config.train)
                 self._planned_steps = self._limits.planned_steps(self._source)
                 self._engine.take_optimizers(self.configure_optimizers(), self._planned_steps, self.state)
-            if resume_from is None:
-                self._saver.checkpoints.check(self._to_save())
-            else:
+            self._saver.checkpoints.check(self._to_save())
+            if resume_from is not None:
                 self._saver.restore(self._to_save(), resume_from)
                 self._engine.start_average()
                 logger.info("Resumed at step %d from %s", self.state.step, resume_from)

@@ -3,6 +3,7 @@
 import argparse
 import time
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def padding_and_mixing(lengths):
     epochs = [batches_of(plan_by_tokens(lengths, BUDGET, seed)) for seed in range(6)]
     padded = np.mean([sum(len(batch) * lengths[batch].max() for batch in batches) for batches in epochs])
     kept = []
-    for batches, following in zip(epochs, epochs[1:], strict=False):
+    for batches, following in pairwise(epochs):
         home = {index: number for number, batch in enumerate(following) for index in batch}
         kept += [np.bincount([home[index] for index in batch]).max() / len(batch) for batch in batches]
     return 1 - lengths.sum() / padded, np.mean(kept)

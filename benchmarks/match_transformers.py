@@ -62,7 +62,10 @@ def theirs(name, folder):
         disable_tqdm=True,
         use_cpu=not torch.cuda.is_available(),
     )
-    trainer = transformers.Trainer(build(name), arguments, collate, samples(name))
+    model = build(name)
+    # GPT-2 leaves this unset, and that Trainer then divides by a count with each row's first token, never a target.
+    model.loss_type = "ForCausalLM"
+    trainer = transformers.Trainer(model, arguments, collate, samples(name))
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

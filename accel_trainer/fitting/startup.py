@@ -12,6 +12,7 @@ from accel_trainer import distributed
 from accel_trainer.config.debugging import enable_debugging
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.errors import ConfigError
+from accel_trainer.fitting.rendezvous import join_this_attempt
 from accel_trainer.precision import mixed_precision_for
 
 _UNSUPPORTED = {
@@ -31,6 +32,7 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
     precision = mixed_precision_for(config.precision, distributed.device())
     # Without `cpu`, processes on a machine with no GPU would each start as the only one.
     cpu = distributed.wants_cpu() and not _already_on_a_device()
+    join_this_attempt()
     try:
         accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp])
     except ValueError as error:

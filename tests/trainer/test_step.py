@@ -1,5 +1,7 @@
 """One step is the step of one big batch, however it is cut."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -120,7 +122,7 @@ def poisoned_runs():
             trainer.kind = kind
             state = trainer.fit()
             assert (state.step, state.skipped_steps) == (4, 2)
-            assert [torch.equal(a, b) for a, b in zip(history, history[1:], strict=False)] == [True, False, True, False]
+            assert [torch.equal(a, b) for a, b in pairwise(history)] == [True, False, True, False]
             assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
             assert "Skipped step 3" in (trainer.run_dir / "train.log").read_text() or not distributed.is_main()
             assert curve(trainer.run_dir)[4] is not None

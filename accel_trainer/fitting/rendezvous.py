@@ -1,0 +1,43 @@
+"""Letting processes that `--max_restarts` started again find each other.
+
+The launcher's store outlives its workers, so a new worker may read the address of a dead one and fail. Each attempt
+therefore gets keys of its own. The restart count cannot name them: every machine counts for itself.
+"""
+
+import os
+import time
+import uuid
+
+import torch.distributed as dist
+
+from accel_trainer import distributed
+from accel_trainer.errors import RunError
+
+
+def join_this_attempt() -> None:
+    """Start the process group, which Accelerate then adopts. Launches that cannot restart are left to Accelerate."""
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if not may_restart or distributed.world_size() == 1 or dist.is_initialized():
+        return
+    store, rank, processes = next(dist.rendezvous("env://"))
+    attempt = _agree_on_a_name(dist.PrefixStore("accel_trainer", store), rank, processes)
+    backend = dist.get_default_backend_for_device(distributed.device())
+    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=processes)
+
+
+def _agree_on_a_name(store: dist.Store, rank: int, processes: int) -> str:
+    """Each process asks under a fresh key, and the first one answers until all have confirmed its name."""
+    fresh = uuid.uuid4().hex
+    if rank:
+        store.set(f"question/{rank}", fresh)
+        name = store.get(f"answer/{fresh}").decode()
+        store.add(f"confirmed/{name}", 1)
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"confirmed/{fresh}", 0) < processes - 1:
+        if time.monotonic() > deadline:
+            raise RunError("some processes never joined; check that the launcher runs on every machine")
+        for other in range(1, processes):
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", fresh)
+        time.sleep(0.05)
+    return fresh
