@@ -20,7 +20,7 @@ class Config(TrainerConfig):
     masking: MaskingConfig = field(default_factory=MaskingConfig)
 
     # Defaults that suit the tiny model on a laptop.
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(max_steps=500))
+    train: TrainConfig = field(default_factory=lambda: TrainConfig(max_steps=400))
     data: DataConfig = field(default_factory=lambda: DataConfig(batch_tokens=4096))
     optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(params={"lr": 1e-3}))
     schedule: ScheduleConfig = field(default_factory=lambda: ScheduleConfig(warmup_steps=30))

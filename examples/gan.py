@@ -19,7 +19,7 @@ SIDE, NOISE = 16, 16
 class Config(TrainerConfig):
     train: TrainConfig = field(default_factory=lambda: TrainConfig(max_steps=3000))
     optimizer: OptimizerConfig = field(
-        default_factory=lambda: OptimizerConfig("torch.optim.Adam", {"lr": 1e-3, "betas": [0.5, 0.99]})
+        default_factory=lambda: OptimizerConfig(target="torch.optim.Adam", params={"lr": 1e-3, "betas": [0.5, 0.99]})
     )
 
 

@@ -26,6 +26,7 @@ def isolated(request, tmp_path, monkeypatch):
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     os.environ.pop("OUTPUT_DIR", None)
+    os.environ["ACCEL_TRAINER_CACHE"] = str(tmp_path / "cache")
     if not request.node.get_closest_marker("gpu"):
         os.environ["ACCELERATE_USE_CPU"] = "true"
     yield

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from accel_trainer import distributed
 from accel_trainer.data.plan import Plan, plan_from_batches
 from accel_trainer.data.samples import announce_epoch, checksum_of, length_of, lengths_attribute
 from accel_trainer.data.source import Draw, Position, Source
@@ -23,6 +24,11 @@ class IndexedSource(Source):
         lengths = self._enter(epoch)
         plan = self._epoch_plan(epoch, lengths)
         checksum = plan.checksum()
+        if self.batch_sampler is not None and len(set(distributed.gather(checksum))) > 1:
+            raise DataError(
+                "the DataLoader's sampler gives each process other batches; give all the same sampler, which draws "
+                "from the global generators or from its `generator`"
+            )
         if position is not None and position.get("plan") != checksum:
             raise DataError(
                 f"the run stopped in mid-epoch, and its dataset has changed since ({position.get('samples')} samples "
