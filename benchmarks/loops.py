@@ -44,6 +44,7 @@ class Job:
     accumulation: int = 1  # batches in a step; only transformers is run with more than one
     batch_size: int | None = None  # set when `batches` are the samples in order, which our Trainer then plans itself
     trainer: type[Trainer] = Trainer
+    micro_batch_tokens: int | None = None  # only our Trainer has this
 
     def loader(self, pin: bool = True) -> DataLoader:
         pin_memory = pin and distributed.device().type == "cuda"
@@ -106,12 +107,13 @@ def accel_trainer_loop(job: Job, folder: str) -> None:
         "compile": job.compile,
         "run": {"dir": distributed.gather(folder)[0]},
         "train": {"grad_clip": CLIP},
+        "data": {"micro_batch_tokens": job.micro_batch_tokens},
         "optimizer": {"params": {"lr": LEARNING_RATE}},
         "schedule": {"name": "constant"},
         "log": {"every_steps": LOG_EVERY, "trackers": []},
     }
     if job.batch_size:
-        config["data"] = {"batch_size": job.batch_size, "shuffle": False}
+        config["data"] |= {"batch_size": job.batch_size, "shuffle": False}
         job.trainer(job.model, job.samples, config=config, collate_fn=job.collate, callbacks=[Report()]).fit()
     else:
         job.trainer(job.model, job.loader(pin=False), config=config, callbacks=[Report()]).fit()

@@ -38,6 +38,7 @@ class Side:
     batches: str
     steps: list[Step]
     gap_to_epoch: float
+    micro_batch_tokens: int | None = None
 
 
 def grouped_steps(lengths: np.ndarray, batch_size: int) -> list[Step]:
@@ -62,7 +63,8 @@ def plan_sides(lengths: np.ndarray, options: argparse.Namespace) -> list[Side]:
     shuffled = typical_steps(random_steps(lengths, size), lengths, count)
     grouped = typical_steps(grouped_steps(lengths, size), lengths, count)
     rebalanced = typical_steps(rebalanced_steps(lengths, size, options.accumulation), lengths, count)
-    return [
+    cut = [Side("accel-trainer", f"token budget, cut to {tokens}", *budget, tokens) for tokens in options.cut_to]
+    sides = [
         Side("accel-trainer", "token budget", *budget),
         Side("transformers", "random", *shuffled),
         Side("transformers", "group_by_length", *grouped),
@@ -72,6 +74,7 @@ def plan_sides(lengths: np.ndarray, options: argparse.Namespace) -> list[Side]:
         Side("PyTorch", "random", *shuffled),
         Side("PyTorch", "token budget", *budget),
     ]
+    return cut + [side for side in sides if side.trainer in ("accel-trainer", *options.peers)]
 
 
 def take_turn(side: Side, workload: Workload, model: torch.nn.Module, options: argparse.Namespace) -> float:
@@ -85,6 +88,7 @@ def take_turn(side: Side, workload: Workload, model: torch.nn.Module, options: a
     job = Job(
         model, workload.samples, workload.collate, batches, watch, options.precision, options.compile, accumulation
     )
+    job.micro_batch_tokens = side.micro_batch_tokens
     if options.compile:
         torch.compiler.reset()  # or the sides would share one allowance of recompilations
     run(LOOPS[side.trainer], job)
@@ -100,6 +104,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--accumulation", type=positive, default=4, help="micro-batches for batch_rebalance; default: 4"
     )
+    parser.add_argument(
+        "--cut-to", type=positive, nargs=1, default=[], help="put first our Trainer with this data.micro_batch_tokens"
+    )
+    peers = [name for name in LOOPS if name != "accel-trainer"]
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--steps", type=int, help="timed steps a turn; 0 = the whole epoch")
     parser.add_argument("--precision", choices=["fp32", "bf16"])
     parser.add_argument("--compile", action="store_true")
