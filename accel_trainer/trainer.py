@@ -25,7 +25,7 @@ from accel_trainer.fitting.judging import Judge, Results
 from accel_trainer.fitting.reporting import Reporter
 from accel_trainer.fitting.saving import Saver
 from accel_trainer.fitting.sizing import Sizer
-from accel_trainer.fitting.startup import start_accelerator
+from accel_trainer.fitting.startup import abandon_group, start_accelerator
 from accel_trainer.fitting.stopping import Limits, Signalled, Stopper
 from accel_trainer.fitting.wording import closing_words, opening_facts
 from accel_trainer.hub.publisher import push_run
@@ -169,10 +169,9 @@ class Trainer:
         # Seeding each step makes it independent of all that ran before: evaluations, callbacks, or a restart.
         seed = derive_seed(self.config.seed, "step", self.state.step, self.accelerator.process_index)
         seed_host_and_device(seed, self.accelerator.device)
-        self._engine.begin_step(self.state.step)
         self._step = step
         try:
-            with self._reporter.attempt(counts=not self._engine.is_rehearsing):
+            with self._engine.stepping(self.state.step), self._reporter.attempt(counts=not self._engine.is_rehearsing):
                 if isinstance(returned := self.train_step(step.batches), Mapping):
                     self.log(returned)
         finally:
@@ -330,6 +329,8 @@ class Trainer:
                 self._saver.finish_publishing(signalled=self._stopper.signalled())
         finally:
             self._fitting = False
+            if status == "failed":
+                abandon_group()
             self._engine.drop_gradients()
             if self._prepared:
                 self._run.report({"state": status, **state.state_dict()})

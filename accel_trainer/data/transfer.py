@@ -28,7 +28,9 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if isinstance(leaf, torch.Tensor) and leaf.is_cpu and not leaf.is_sparse else leaf
+    if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
+        return leaf
+    return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory()  # an expanded tensor cannot be pinned
 
 
 class Transfer:
@@ -47,7 +49,7 @@ class Transfer:
         return moved
 
     def _move(self, leaf: Any) -> Any:
-        if self._stream is None or not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.is_sparse:
+        if self._stream is None or not isinstance(leaf, torch.Tensor) or not leaf.is_cpu:
             return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
         with torch.cuda.stream(self._stream):
             moved = pinned(leaf).to(self._device, non_blocking=True)

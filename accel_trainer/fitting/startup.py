@@ -3,10 +3,10 @@
 import atexit
 import os
 import sys
-from functools import cache
+from dataclasses import replace
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs, PartialState
 
 from accel_trainer import distributed
 from accel_trainer.config.debugging import enable_debugging
@@ -29,12 +29,14 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
     ddp = DistributedDataParallelKwargs(
         find_unused_parameters=config.train.find_unused_parameters, gradient_as_bucket_view=True
     )
+    # A loss may call the model without gradients first, and a cached cast from there would carry none later.
+    autocast = AutocastKwargs(cache_enabled=False)
     precision = mixed_precision_for(config.precision, distributed.device())
     # Without `cpu`, processes on a machine with no GPU would each start as the only one.
     cpu = distributed.wants_cpu() and not _already_on_a_device()
     join_this_attempt()
     try:
-        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp])
+        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp, autocast])
     except ValueError as error:
         if "already been initialized" not in str(error):
             raise
@@ -43,8 +45,24 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
             "start a new process, or restart the notebook's kernel"
         ) from None
     _refuse_mismatch(accelerator)
-    _end_group_at_exit()
+    if accelerator.is_fsdp2 and (policy := accelerator.state.fsdp_plugin.mixed_precision_policy):
+        # As under DDP: gradients are summed in fp32, and inputs such as regression targets are not rounded.
+        policy = replace(policy, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        accelerator.state.fsdp_plugin.mixed_precision_policy = policy
+    atexit.unregister(_end_group)  # an earlier Trainer's
+    atexit.register(_end_group)
     return accelerator
+
+
+def abandon_group() -> None:
+    """After a failure the others may be inside a collective, for which NCCL's tear-down would wait."""
+    atexit.unregister(_end_group)
+
+
+def _end_group() -> None:
+    crashed = hasattr(sys, "last_value")
+    if distributed.has_group() and not crashed:
+        torch.distributed.destroy_process_group()
 
 
 def _already_on_a_device() -> bool:
@@ -64,6 +82,8 @@ def _refuse_launch_settings() -> None:
             "the launcher sets gradient_accumulation_steps, but here the batch size is global; "
             "remove it, and set data.batch_size and data.micro_batch_size"
         )
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
+        raise ConfigError("the launcher sets a dynamo_backend; remove it, and set compile=true")
     if _is_on("ACCELERATE_USE_FSDP"):
         if os.environ.get("FSDP_VERSION", "1") != "2":
             raise ConfigError("the launcher asks for FSDP version 1, which is not supported; set fsdp_version: 2")
@@ -84,14 +104,3 @@ def _refuse_mismatch(accelerator: Accelerator) -> None:
             f"the launcher asks for FSDP, which Accelerate would silently ignore with {accelerator.num_processes} "
             f"process(es) on {accelerator.device.type}; launch on several GPUs, or with a config that has no FSDP"
         )
-
-
-@cache
-def _end_group_at_exit() -> None:
-    def end_group() -> None:
-        # After a crash the others may be inside a collective, for which NCCL's tear-down would wait.
-        if torch.distributed.is_initialized() and not hasattr(sys, "last_value"):
-            PartialState().destroy_process_group()
-
-    if distributed.has_group():
-        atexit.register(end_group)

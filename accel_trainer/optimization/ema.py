@@ -54,8 +54,8 @@ class EMA(Callback):
                 _local(average).lerp_(_local(parameter).float(), pull)
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        """The model holds the averaged weights inside this block. Under FSDP2, leave that to `evaluate`."""
+    def _applied(self) -> Iterator[None]:
+        """The model holds the averaged weights inside this block."""
         weights = [parameter.detach().clone() for parameter, _ in self._pairs.values()]
         try:
             with torch.no_grad():

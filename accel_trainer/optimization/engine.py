@@ -83,9 +83,17 @@ class Engine:
         for name in self._updaters:
             self.models[name].train()
 
-    def begin_step(self, finished_steps: int) -> None:
+    @contextmanager
+    def stepping(self, finished_steps: int) -> Iterator[None]:
         self._outcomes = []
         self.rates = {name: updater.tuner.before_step(finished_steps) for name, updater in self._updaters.items()}
+        for replica in self._replicas.values():
+            replica.in_step = True
+        try:
+            yield
+        finally:
+            for replica in self._replicas.values():
+                replica.in_step = False
 
     def optimize(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any], sizes: Sequence[int], model: Any) -> None:
         name = self._name_of(model)
@@ -129,7 +137,7 @@ class Engine:
         self.at_rest()
         for replica in self._replicas.values():
             replica.share_buffers()
-        with nullcontext() if self.ema is None else self.ema.applied():
+        with nullcontext() if self.ema is None else self.ema._applied():
             try:
                 with torch.no_grad(), self._accelerator.autocast():
                     yield

@@ -15,7 +15,10 @@ from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
 from torch import nn
 
+from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError, TrainingError
+
+logger = main_logger(__name__)
 
 
 def named_models(model: Any) -> dict[str, nn.Module]:
@@ -75,6 +78,7 @@ class Replica:
         self._forward: Callable[..., Any] = module
         self._stage: Any = None
         self._replicated = False
+        self.in_step = False  # outside a step, one process may call the model without the others
         self.parameters: list[nn.Parameter] = []  # known once placed, since FSDP replaces them
 
     def place(self, accelerator: Accelerator, compile: bool) -> None:
@@ -83,12 +87,18 @@ class Replica:
         self._accelerator = accelerator
         if accelerator.is_fsdp2:
             accelerator.prepare(self.module)
+            if not any(hasattr(child, "reshard") for child in list(self.module.modules())[1:]):
+                logger.warning(
+                    "FSDP2 found no layers to shard, so each process gathers the whole model for a forward pass; "
+                    "name them in fsdp_transformer_layer_cls_to_wrap."
+                )
             self._stage = _Stage(self.module)
         else:
             self._stage = accelerator.prepare(_Stage(self.module))
         if compile:
             self._forward = torch.compile(self.module)
         self.parameters = list(self.module.parameters())
+        self._check_dtypes()
         self._trainable = [parameter.requires_grad for parameter in self.parameters]
         self._replicated = hasattr(self._stage, "no_sync")
         if self._replicated:
@@ -97,7 +107,7 @@ class Replica:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._stage is None:
             return self._forward(*args, **kwargs)
-        if self._replicated and not _Stage.busy and torch.is_grad_enabled():
+        if self._replicated and self.in_step and not _Stage.busy and torch.is_grad_enabled():
             return self.run(partial(self, *args, **kwargs))
         if not self._accelerator.native_amp:
             return self._forward(*args, **kwargs)
@@ -147,6 +157,16 @@ class Replica:
                 f"some parameters took no part in the loss ({', '.join(unused[:4]) or 'of the last micro-batch'}); "
                 "set train.find_unused_parameters=true, or name them in train.freeze"
             ) from None
+
+    def _check_dtypes(self) -> None:
+        """`from_pretrained` keeps the dtype in which weights were published, which is often a half one."""
+        halves = {p.dtype for p in self.parameters if p.requires_grad} & {torch.float16, torch.bfloat16}
+        if halves and self._accelerator.scaler is not None:
+            raise ConfigError(
+                f"precision=fp16 needs fp32 weights, but the model has {halves.pop()}; call model.float()"
+            )
+        if halves:
+            logger.warning("Some trainable weights are %s, which loses small updates; try model.float().", halves.pop())
 
     def _settle_buckets(self) -> None:
         """DDP regroups the gradients after its first backward pass, which changes the order of its sums.

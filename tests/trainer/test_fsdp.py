@@ -5,7 +5,21 @@ from safetensors.torch import load_file
 from accel_trainer import EMA, AccelTrainerError, Trainer
 from tests.support.fsdp import turn_on_fsdp2
 from tests.support.processes import run_processes
-from tests.support.toys import At, Tagger, curve, pad, relative_error, settings, texts, trained, use_cpu_scaler
+from tests.support.toys import (
+    SGD,
+    At,
+    Regressor,
+    Tagger,
+    curve,
+    mlp,
+    pad,
+    points,
+    relative_error,
+    settings,
+    texts,
+    trained,
+    use_cpu_scaler,
+)
 from tests.trainer.test_several_models import duel
 
 LENGTHS = [1, 30, 3, 17, 2, 20, 9, 11, 4, 8, 15]  # the last batch has fewer samples than there are processes
@@ -41,6 +55,21 @@ def test_fsdp2_trains_evaluates_resumes_and_exports_as_one_process_does(tmp_path
     assert curve(tmp_path / "sharded", split="eval") == pytest.approx(curve(plain.run_dir, split="eval"), rel=1e-5)
     torch.testing.assert_close(load_file("sharded-export/model.safetensors"), exported)
     assert len(list(tmp_path.glob("sharded/checkpoints/checkpoint-10/optimizer*.safetensors"))) == 2
+
+
+def sharded_in_bf16():
+    turn_on_fsdp2("bf16")
+    model, seen = mlp(), set()
+    trainer = Regressor(model, points(8), points(2), config=settings(SGD, precision="bf16"))
+    model[0].register_forward_hook(lambda module, inputs, output: seen.add((inputs[0].dtype, output.dtype)))
+    return trained(trainer), seen, trainer.run_dir
+
+
+def test_mixed_precision_rounds_no_input_and_a_model_with_no_layers_to_shard_is_reported():
+    result, seen, folder = run_processes(sharded_in_bf16)[0]
+    assert relative_error(result, trained(Regressor(mlp(), points(8), config=settings(SGD)))) < 1e-2
+    assert seen == {(torch.float32, torch.bfloat16)} and result.dtype == torch.float32
+    assert "no layers to shard" in (folder / "train.log").read_text()
 
 
 def leg(sharded, stop):

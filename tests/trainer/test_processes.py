@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from accelerate import PartialState
 from accelerate.commands.config.config_args import load_config_from_file
 
@@ -13,6 +14,8 @@ from tests.support.toys import At, Regressor, mlp, points, records, settings
 
 def log_unevenly():
     def log(trainer):
+        if distributed.is_main():
+            trainer.model(torch.ones(2, 4))  # alone, though DDP would share the buffers
         trainer.log({"a": 1, "b": 10, "first": 5} if distributed.is_main() else {"second": 7, "b": 30, "a": 3})
 
     def stop_from_the_second(trainer):
@@ -20,8 +23,9 @@ def log_unevenly():
             trainer.request_stop()
 
     config = settings(train={"max_steps": 9}, log={"every_steps": 2})
+    model = torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(1))
     trainer = Regressor(
-        mlp(), points(8), config=config, callbacks=[At(1, action=log), At(3, action=stop_from_the_second)]
+        model, points(8), config=config, callbacks=[At(1, action=log), At(3, action=stop_from_the_second)]
     )
     state = trainer.fit()
     return state.step, state.stop_reason, trainer.run_dir, distributed.local_rank(), distributed.world_size()
@@ -69,6 +73,7 @@ def test_two_processes_that_are_both_rank_0_are_refused(tmp_path):
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version: 2"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}, "silently ignore"),
         ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "micro_batch_size"),
+        ({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"}, "compile=true"),
     ],
 )
 def test_launcher_settings_that_cannot_be_honoured_are_refused(environment, message):

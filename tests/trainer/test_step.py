@@ -240,6 +240,17 @@ def test_the_launchers_bf16_is_real_and_leaves_fp32_weights(monkeypatch):
     assert trainer.model(torch.ones(4)).dtype == torch.float32
 
 
+def test_a_pass_without_gradients_does_not_rob_the_next_of_them_under_autocast():
+    class SelfTeaching(Regressor):
+        def compute_loss(self, batch):
+            with torch.no_grad():
+                self.model(batch["x"])
+            return super().compute_loss(batch)
+
+    config = settings(precision="bf16")
+    assert torch.equal(*(trained(kind(mlp(), points(8), config=config)) for kind in (SelfTeaching, Regressor)))
+
+
 def test_compiling_changes_nothing_and_varying_shapes_compile_a_bounded_number_of_times(monkeypatch):
     from torch._dynamo.testing import CompileCounter
 
