@@ -27,7 +27,6 @@ from accel_trainer.files import flush_to_disk
 logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
-_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 def export_checkpoint(
@@ -35,12 +34,11 @@ def export_checkpoint(
     folder: str | os.PathLike[str],
     *,
     model: nn.Module | None = None,
-    dtype: torch.dtype | str | None = None,
+    dtype: torch.dtype | None = None,
     tokenizer: Any = None,
 ) -> Path:
     """Write the weights, the EMA's if there is one, to `folder`. One process does it alone; `model` stays as it is."""
     checkpoint, folder = StoredCheckpoint(Path(checkpoint_path)), Path(folder).expanduser()
-    cast = _as_dtype(dtype)
     if store.is_ours(folder):
         raise CheckpointError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
     weights = _read_weights(checkpoint)
@@ -50,13 +48,13 @@ def export_checkpoint(
     frozen = checkpoint.model().entry["frozen"]
     if view is not None and frozen and not is_peft(view.module):
         weights = _frozen_base(view, frozen) | weights
-    weights = {name: _cast(name, tensor, cast) for name, tensor in weights.items()}
+    weights = {name: _cast(name, tensor, dtype) for name, tensor in weights.items()}
     try:
         with _draft_of(folder) as draft:
             if view is not None and hasattr(view.module, "save_pretrained"):
                 _save_through(view, weights, draft)
             else:
-                _save_directly(checkpoint, weights, cast, draft)
+                _save_directly(checkpoint, weights, dtype, draft)
             if tokenizer is not None:
                 tokenizer.save_pretrained(str(draft))
     except OSError as error:
@@ -91,16 +89,6 @@ def _frozen_base(view: ModuleView, frozen: dict[str, str]) -> dict[str, torch.Te
             "Load the base that it was trained on."
         )
     return base
-
-
-def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    if dtype is None:
-        return None
-    name = str(dtype).lower().removeprefix("torch.")
-    found = getattr(torch, _SHORT_DTYPES.get(name, name), None)
-    if found not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise CheckpointError(f"cannot export as {dtype!r}. Choose from {', '.join(_SHORT_DTYPES)}.")
-    return found
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

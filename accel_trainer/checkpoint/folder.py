@@ -78,12 +78,16 @@ def adopt(source: Path, path: Path) -> None:
     draft = new_draft(path)
     draft.mkdir(parents=True)
     for name in (*read_manifest(source), MANIFEST):
-        try:
-            os.link((source / name).resolve(), draft / name)
-        except OSError:
-            shutil.copyfile(source / name, draft / name)
-            flush_to_disk(draft / name)
+        link_or_copy(source / name, draft / name)
+        flush_to_disk(draft / name)
     commit(draft, path)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source.resolve(), destination)
+    except OSError:
+        shutil.copyfile(source, destination)
 
 
 def _empty(trash: Path, name: str) -> None:

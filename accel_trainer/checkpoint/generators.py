@@ -21,8 +21,8 @@ class Generators:
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state().numpy(),
         }
-        if (device := distributed.device()).type != "cpu":
-            own[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
+        for device in _devices():
+            own.setdefault(device.type, []).append(torch.get_device_module(device).get_rng_state(device).numpy())
         self._states = distributed.gather(own)
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,5 +45,12 @@ class Generators:
         random.setstate((version, tuple(words.tolist()), gauss))
         np.random.set_state(own["numpy"])
         torch.set_rng_state(torch.from_numpy(own["torch"]))
-        if (device := distributed.device()).type in own:
-            torch.get_device_module(device).set_rng_state(torch.from_numpy(own[device.type]), device)
+        for device, generator in zip(_devices(), own.get(distributed.device().type, []), strict=False):
+            torch.get_device_module(device).set_rng_state(torch.from_numpy(generator), device)
+
+
+def _devices() -> list[torch.device]:
+    """All of them, since a loop may train on any. This process's own is first, to find its state in another layout."""
+    own = distributed.device()
+    count = 0 if own.type == "cpu" else torch.accelerator.device_count()
+    return [torch.device(own.type, (own.index + offset) % count) for offset in range(count)]

@@ -1,7 +1,6 @@
 """`Checkpoints`: saving, rotating and restoring, for the Trainer and for hand-written loops."""
 
 import atexit
-import logging
 import operator
 import os
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from torch import nn
+from torch.optim import Optimizer
 
 from accel_trainer import distributed
 from accel_trainer.checkpoint import folder as changes
@@ -23,11 +23,11 @@ from accel_trainer.checkpoint.objects import Snapshot, capture, restore
 from accel_trainer.checkpoint.pretrained import Packaging, describe
 from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
 from accel_trainer.checkpoint.retention import Standings, steps_to_keep
-from accel_trainer.checkpoint.staging import HostBuffers
+from accel_trainer.checkpoint.staging import HostBuffers, wait_for_devices
 from accel_trainer.checkpoint.writer import Save
 from accel_trainer.errors import CheckpointError, ConfigError
 
-logger = logging.getLogger(__name__)
+logger = distributed.main_logger(__name__)
 
 _RANDOM_STATE = "random_state"
 
@@ -225,7 +225,9 @@ class Checkpoints:
 
     def _prepare(self, step: int, objects: Mapping[str, Any], path: Path, draft: Path) -> Save:
         snapshot, standings = self._capture(objects), self._standings
-        if self._buffers is not None:
+        if self._buffers is None:
+            wait_for_devices(tensor for file in snapshot.files.values() for tensor in file.tensors.values())
+        else:
             self._buffers.detach_from_training(snapshot.files.values())
         rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
         state = {
@@ -255,7 +257,7 @@ class Checkpoints:
 
     def _report_unseen_error(self) -> None:
         if self._save is not None and self._save.error is not None and not self._save.reported:
-            logger.error("%s", self._save.error)
+            self._save.log_error()
 
     def _forget_save(self) -> None:
         self._save = None
@@ -293,6 +295,9 @@ class Checkpoints:
         else:
             logger.warning("the mode was %s and is now %s: best starts anew", standings.mode, self._standings.mode)
         restore(objects, stored, self._base)
+        trains_on = any(isinstance(item, Optimizer) for item in objects.values())
+        if trains_on and (unused := sorted(stored.objects.keys() - {*objects, _RANDOM_STATE})):
+            logger.warning("%s also holds %s, which nothing here loads or saves again", path, ", ".join(unused))
         return stored.state["step"]
 
     def _adopt(self, path: Path, step: int) -> None:

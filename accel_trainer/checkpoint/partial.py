@@ -146,10 +146,10 @@ def _open(path: Path, checkpoint: str | int, model: nn.Module) -> _Source:
     if path.is_file():
         if (path.parent / MANIFEST).exists() and store.is_ours(path.parent):
             check_files(path.parent, {name: e for name, e in read_manifest(path.parent).items() if name == path.name})
-        return _open_files(path, [path], model)
+        return _open_files(path, [path], checkpoint, model)
     files = [] if store.is_ours(path) else _exported_files(path)
     if files and not store.list_checkpoints(store.checkpoints_folder(path)):
-        return _open_files(path, files, model)
+        return _open_files(path, files, checkpoint, model)
     if not files and (pickles := [file.name for file in path.glob("*.bin")]):
         raise CheckpointError(f"{path} has only pickled weights ({some_of(pickles)}). Convert them to safetensors.")
     chosen = store.select(path, checkpoint)
@@ -162,7 +162,9 @@ def _open(path: Path, checkpoint: str | int, model: nn.Module) -> _Source:
     )
 
 
-def _open_files(path: Path, files: list[Path], model: nn.Module) -> _Source:
+def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.Module) -> _Source:
+    if checkpoint not in ("best", "latest"):
+        raise CheckpointError(f"{path} is one set of weights, with no checkpoint {checkpoint!r}. Give a run's folder.")
     tensors = TensorReader(files)
     adapter = describe(model).adapter if files[0].name == ADAPTER_WEIGHTS else None
     keys = {(adapter or {}).get(key, key): key for key in tensors.shapes}
@@ -179,7 +181,8 @@ def _exported_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
     if not (folder / _INDEX).is_file():
-        return []
+        files = list(folder.glob("*.safetensors"))
+        return files if len(files) == 1 else []
     try:
         names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:

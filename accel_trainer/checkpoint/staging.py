@@ -37,5 +37,10 @@ class HostBuffers:
                     self._buffers[file.owner, key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
                     copies[identity] = tensor, buffer
                 file.tensors[key] = copies[identity][1]
-        for device in {tensor.device for tensor, _ in copies.values() if tensor.is_cuda}:
-            torch.cuda.synchronize(device)
+        wait_for_devices(tensor for tensor, _ in copies.values())
+
+
+def wait_for_devices(tensors: Iterable[torch.Tensor]) -> None:
+    """The writer's thread has streams of its own, which would not wait for the work that this thread has queued."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(device)

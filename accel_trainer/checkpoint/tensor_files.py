@@ -46,8 +46,9 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Entry:
     """Write a safetensors file, one tensor at a time.
 
-    The library's own writer needs all of a file's tensors on the host at once, refuses tied ones, ignores the umask,
-    and would leave the checksum to a second pass.
+    The library's `save_file` would break the bound on memory: it brings all of a file's tensors to the host at once,
+    and tied ones would have to be cloned. It also ignores the umask, orders the metadata at random (`store.is_ours`
+    reads the first bytes), and would leave the checksum to a second pass. All reading is the library's.
     """
     widest_first = sorted(tensors, key=lambda key: -tensors[key].element_size())  # keeps every tensor aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}

@@ -5,6 +5,7 @@ to the main one through the draft folder: each leaves a receipt with its checksu
 """
 
 import json
+import logging
 import shutil
 import threading
 import time
@@ -22,6 +23,8 @@ from accel_trainer.checkpoint.objects import TensorFile
 from accel_trainer.checkpoint.tensor_files import write_file, write_tensors
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import write_atomically
+
+logger = logging.getLogger(__name__)
 
 # How long a draft may stop growing before a process that left no receipt is taken for dead.
 _SILENCE_SECONDS = 900.0
@@ -60,6 +63,11 @@ class Save:
             self.files = {}
             self.share_done.set()
             self.done.set()
+
+    def log_error(self) -> None:
+        """For a program that ends, or fails, before it can raise the error."""
+        if self.error is not None:
+            logger.error("%s", self.error)
 
     def _contribute(self) -> None:
         self.draft.mkdir(parents=True, exist_ok=True)

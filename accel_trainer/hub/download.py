@@ -20,10 +20,6 @@ _SOURCE = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?:@(?P<revision>\S+)
 _ROOT_WEIGHTS = re.compile(r"[^/]+\.safetensors(\.index\.json)?|(adapter_)?config\.json")
 
 
-def is_hub_source(text: object) -> bool:
-    return isinstance(text, str) and text.startswith("hf://")
-
-
 def download_run(source: str) -> Path:
     """A verified local folder, shaped like a run, with the config and the checkpoint of `hf://user/repo[@revision]`."""
     return _download(source, _fetch_run)
@@ -36,6 +32,8 @@ def download_weights(source: str, checkpoint: str | int = "best") -> Path:
         root, resumable = (part.step if part else None for part in (record.weights, record.checkpoint))
         held = {step for step in (root, resumable) if step is not None}
         wanted = root if checkpoint == "best" else max(held, default=None) if checkpoint == "latest" else checkpoint
+        if checkpoint == "best" and record.weights and record.weights.best_metric is None:
+            logger.warning("%s was not pushed as the best of its run; using its step %d", source, root)
         if str(wanted) == str(root):
             return _fetch_root(revision, folder / "weights")
         if str(wanted) == str(resumable):
@@ -46,6 +44,7 @@ def download_weights(source: str, checkpoint: str | int = "best") -> Path:
 
 
 def _download(source: str, fetch: Callable[[Revision, Record, Path], Path]) -> Path:
+    from filelock import FileLock
     from huggingface_hub import HfApi, cached_assets_path
 
     if not (match := _SOURCE.fullmatch(source)):
@@ -62,7 +61,8 @@ def _download(source: str, fetch: Callable[[Revision, Record, Path], Path]) -> P
                 f"{source} was not found; check the name and the revision, and for a private repo {HOW_TO_LOG_IN}"
             ) from error
         folder = cached_assets_path("accel_trainer", match["repo"], revision.sha)
-        return fetch(revision, revision.record(folder), folder)
+        with FileLock(folder / "lock"):  # each process of a job comes here, and may delete files that are damaged
+            return fetch(revision, revision.record(folder), folder)
 
     return with_retries(attempt, f"download {source}", LIMITS.start_attempts)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -115,21 +116,27 @@ def _limit_silence(request: Any) -> None:
     request.extensions["timeout"] = {phase: given.get(phase) or LIMITS.silence for phase in phases}
 
 
+def _with_time_outs(client: Any) -> Any:
+    # A hook, because many of the client's calls pass `timeout=None`, which overrides a default.
+    if _limit_silence not in client.event_hooks["request"]:
+        client.event_hooks["request"].append(_limit_silence)
+    return client
+
+
+@dataclass
 class _ClientsWithTimeOuts:
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._factory = factory
+    factory: Callable[[], Any]
 
     def __call__(self) -> Any:
-        client = self._factory()
-        # A hook, because many of the client's calls pass `timeout=None`, which overrides a default.
-        client.event_hooks["request"].append(_limit_silence)
-        return client
+        return _with_time_outs(self.factory())
 
 
 def _install_time_outs() -> None:
-    """Wrap the factory in use, which may be the user's own with a proxy. There is no public way to read it."""
-    from huggingface_hub import set_client_factory
-    from huggingface_hub.utils import _http
+    from huggingface_hub import get_session, set_client_factory
 
-    if not isinstance(_http._GLOBAL_CLIENT_FACTORY, _ClientsWithTimeOuts):
-        set_client_factory(_ClientsWithTimeOuts(_http._GLOBAL_CLIENT_FACTORY))
+    # After a failed connection the library makes a new client in mid-call, so the factory needs the hook too. It may
+    # be the user's own, with a proxy, and only a private name shows it. If that goes, the present client has to do.
+    factory = getattr(sys.modules[set_client_factory.__module__], "_GLOBAL_CLIENT_FACTORY", None)
+    if factory is not None and not isinstance(factory, _ClientsWithTimeOuts):
+        set_client_factory(_ClientsWithTimeOuts(factory))
+    _with_time_outs(get_session())

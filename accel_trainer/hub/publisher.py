@@ -13,6 +13,7 @@ from typing import Any
 
 from accel_trainer.checkpoint import store
 from accel_trainer.config.schema import HubConfig
+from accel_trainer.config.trees import flatten
 from accel_trainer.errors import ConfigError, HubError
 from accel_trainer.hub.auth import open_for_writing
 from accel_trainer.hub.card import licence_note, published_e1_base
@@ -24,7 +25,7 @@ from accel_trainer.hub.staging import remove_abandoned
 logger = logging.getLogger(__name__)
 
 PUSH_MODES = ("best", "last", "checkpoints")
-SECONDS_BETWEEN_REPORTS = 10.0
+_SECONDS_BETWEEN_REPORTS = 10.0
 
 
 class Publisher:
@@ -107,7 +108,7 @@ class Publisher:
             if left <= 0:
                 raise HubError(f"the push to {self._repo_id} did not end within {timeout:g} s")
             worker.join(min(interval, left))
-            interval = SECONDS_BETWEEN_REPORTS
+            interval = _SECONDS_BETWEEN_REPORTS
             if worker.is_alive():
                 waited = time.monotonic() - start
                 logger.info("waiting for the push to %s: %s (%.0f s)", self._repo_id, self._activity, waited)
@@ -171,7 +172,7 @@ class Publisher:
 def push_run(run_dir: str | Path, repo_id: str, *, private: bool = True, push: str = "best") -> str:
     """Push a run's folder now, and return the commit's URL. The run may still be training."""
     run_dir = Path(run_dir).absolute()
-    publisher = Publisher(run_dir, HubConfig(repo_id, private, push), dict(_flatten(stored_config(run_dir))))
+    publisher = Publisher(run_dir, HubConfig(repo_id, private, push), flatten(stored_config(run_dir)))
     if not store.list_checkpoints(run_dir / "checkpoints"):
         raise HubError(f"{run_dir} has no checkpoint to push; name a run's folder, and save a checkpoint first")
     try:
@@ -179,14 +180,6 @@ def push_run(run_dir: str | Path, repo_id: str, *, private: bool = True, push: s
         return str(publisher.finish())
     finally:
         publisher.close()
-
-
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 @contextmanager

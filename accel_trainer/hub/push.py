@@ -106,6 +106,12 @@ class Push:
         if self._resumable and not is_there(before.checkpoint, self._resumable):
             record.checkpoint, resumable = self._checkpoint_files(self._resumable)
             files |= resumable
+        if files and record.checkpoint and not self._resumable:
+            logger.warning(
+                "the checkpoint to resume from in %s stays at step %d; hub.push=checkpoints would replace it",
+                repo.repo_id,
+                record.checkpoint.step,
+            )
         if files or CARD_FILE not in repo.files:
             if self._card_is_ours(repo, before):
                 card = write_card(repo.repo_id, record, self._settings, read_metrics(self._run_dir))

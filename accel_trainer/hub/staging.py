@@ -7,6 +7,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from accel_trainer.checkpoint.folder import link_or_copy
+from accel_trainer.checkpoint.manifest import MANIFEST, read_manifest
+
 _PREFIX = ".upload-"
 _LOCK = "lock"
 
@@ -25,7 +28,9 @@ class Stage:
         """The same files under a name that rotation does not know. They share their bytes: never write to them."""
         held = self.folder / checkpoint.name
         if not held.exists():
-            shutil.copytree(checkpoint, held, copy_function=_link_or_copy)
+            held.mkdir()
+            for name in (*read_manifest(checkpoint), MANIFEST):  # what else somebody put there is not ours to publish
+                link_or_copy(checkpoint / name, held / name)
         return held
 
     def remove(self) -> None:
@@ -47,10 +52,3 @@ def _is_in_use(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copyfile(source, destination)

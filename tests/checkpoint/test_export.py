@@ -37,7 +37,7 @@ def test_plain_weights_are_cast_and_the_average_wins():
     model = network()
     model.register_buffer("count", torch.tensor(3))
     path = save_one({"model": model, "ema": Holder({"0.bias": torch.full([5], 0.5)})})
-    assert os.listdir(export_checkpoint(path, "export", model=model, dtype="bf16")) == ["model.safetensors"]
+    assert os.listdir(export_checkpoint(path, "export", model=model, dtype=torch.bfloat16)) == ["model.safetensors"]
     weights = load_file("export/model.safetensors")
     assert_same(weights["0.bias"], torch.full([5], 0.5).bfloat16())
     assert_same(weights["2.weight"], model[2].weight.bfloat16())
@@ -136,13 +136,9 @@ def test_an_export_replaces_earlier_weights_and_nothing_else(caplog):
     folder.mkdir()
     for name in ("notes.txt", "model-00001-of-00002.safetensors", "model.safetensors.index.json"):
         (folder / name).touch()
-    export_checkpoint(path, folder, dtype="fp16")
+    export_checkpoint(path, folder, dtype=torch.float16)
     assert sorted(os.listdir(folder)) == ["model.safetensors", "notes.txt"]
     assert "1 values of 0.bias are too large" in caplog.text
-    for target, dtype, message in [
-        (path, None, "is a checkpoint"),
-        (folder, "int8", "Choose from"),
-        (folder / "notes.txt", None, "cannot export"),
-    ]:
+    for target, message in [(path, "is a checkpoint"), (folder / "notes.txt", "cannot export")]:
         with pytest.raises(CheckpointError, match=message):
-            export_checkpoint(path, target, dtype=dtype)
+            export_checkpoint(path, target)

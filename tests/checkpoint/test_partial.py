@@ -143,3 +143,9 @@ def test_frozen_weights_that_have_changed_are_saved_also_after_a_resume():
     checkpoints.save(checkpoints.load(objects) + 1, objects)
     for step in (1, 2):
         assert sorted(load_file(checkpoints.path_of(step) / "model.safetensors")) == ["0.bias", *sorted(HEAD)]
+
+
+def test_a_step_cannot_be_chosen_from_one_set_of_weights():
+    folder = export_checkpoint(save_steps({1: None}).path_of(), "one")
+    with pytest.raises(CheckpointError, match="no checkpoint 5"):
+        load_into(network(), folder, 5)

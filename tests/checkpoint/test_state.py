@@ -245,3 +245,24 @@ def test_objects_that_do_not_fit_are_refused_by_name(caplog):
     newcomer = Holder("untouched")
     checkpoints.load({"newcomer": newcomer})
     assert newcomer.state == "untouched" and 'no state for "newcomer"' in caplog.text
+
+
+def test_state_that_a_resumed_loop_drops_is_named(caplog):
+    model = network()
+    objects = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    save_one(objects | {"ema": Holder(1)})
+    Checkpoints("run/checkpoints").load({"model": model})
+    assert not caplog.text
+    Checkpoints("run/checkpoints").load(objects)
+    assert "also holds ema," in caplog.text
+
+
+@pytest.mark.gpu
+def test_the_generator_of_every_gpu_is_restored():
+    def draw():
+        return [torch.rand(1, device=f"cuda:{index}").item() for index in range(torch.cuda.device_count())]
+
+    save_one({"x": Holder(1)})
+    expected = draw()
+    Checkpoints("run/checkpoints").load({"x": Holder()})
+    assert draw() == expected

@@ -50,15 +50,22 @@ def test_load_weights_takes_the_best_the_latest_or_a_step(pushed):
         loaded_step(SOURCE, 7)
 
 
-def test_weights_of_any_public_repo_load_without_a_token_and_nothing_else_is_fetched(hub):
+def test_asking_for_a_best_that_was_not_pushed_warns(caplog):
+    push_run(Run().save(1, 0.5).save(2, 0.9).dir, REPO, push="last")
+    assert loaded_step(SOURCE) == 2
+    assert "not pushed as the best" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "weights.safetensors"])
+def test_weights_of_any_public_repo_load_without_a_token_and_nothing_else_is_fetched(hub, name):
     weights = safetensors.torch.save({"weight": torch.full((2, 2), 5.0), "bias": torch.zeros(2)})
-    hub.add_repo("bob/net", private=False, files={"model.safetensors": weights, "net.py": b"", "net.bin": b""})
+    hub.add_repo("bob/net", private=False, files={name: weights, "net.py": b"", "net.bin": b""})
     del os.environ["HF_TOKEN"]
     assert loaded_step("hf://bob/net") == loaded_step("hf://bob/net", "latest") == 5
     assert not list(Path(os.environ["HF_HOME"]).rglob("net.*"))
     with pytest.raises(HubError, match=r"no checkpoint.*hub\.push=checkpoints"):
         download_run("hf://bob/net")
-    hub.repos["bob/net"].commit({"model.safetensors": None})
+    hub.repos["bob/net"].commit({name: None})
     with pytest.raises(HubError, match=r"no \.safetensors file"):
         download_weights("hf://bob/net")
 

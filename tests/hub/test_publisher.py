@@ -6,7 +6,8 @@ import time
 from email.utils import formatdate
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, close_session, get_session, repo_exists, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
 
 from accel_trainer.errors import ConfigError, HubError
 from accel_trainer.hub.network import LIMITS
@@ -204,11 +205,12 @@ def test_files_that_are_not_ours_stay(hub, caplog):
     assert caplog.text.count("replacing model.safetensors") == 1
 
 
-def test_pushing_weights_keeps_the_resumable_checkpoint(hub):
+def test_pushing_weights_keeps_the_resumable_checkpoint(hub, caplog):
     run = Run().save(1)
     push_run(run.dir, REPO, push="checkpoints")
     push_run(run.save(2).dir, REPO, push="last")
     assert checkpoints_in(hub.repos[REPO].files) == ["checkpoint-1"]
+    assert "stays at step 1" in caplog.text
 
 
 def test_a_card_edited_even_during_a_push_is_kept(hub):
@@ -309,3 +311,23 @@ def test_staged_files_are_spared_while_their_process_lives_and_cleaned_once_it_d
     push_run("run", REPO, push="checkpoints")
     assert list(tmp_path.glob("run/.upload-*")) == []
     assert checkpoints_in(hub.repos[REPO].files) == ["checkpoint-1"]
+
+
+def test_what_a_user_put_into_a_checkpoint_is_not_pushed(hub):
+    run = Run().save(1)
+    (run.dir / "checkpoints/checkpoint-1/notes.txt").write_text("mine")
+    push_run(run.dir, REPO, push="checkpoints")
+    assert not [name for name in hub.repos[REPO].files if "notes" in name]
+
+
+def test_a_client_factory_of_the_users_is_kept_and_its_clients_get_time_outs(hub):
+    client_class, seen = type(get_session()), []
+    set_client_factory(lambda: client_class(event_hooks={"request": [seen.append]}, timeout=None))
+    try:
+        push_run(Run().save(1).dir, REPO)
+        close_session()
+        repo_exists(REPO)
+    finally:
+        set_client_factory(default_client_factory)
+    assert len(seen) == len(hub.requests)
+    assert all(request.extensions["timeout"]["read"] for request in seen)
