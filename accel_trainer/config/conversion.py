@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections import abc
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from decimal import Decimal
@@ -14,12 +15,14 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from accel_trainer.config.redaction import shown
+from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.text import BOOLEANS, NULLS, Text, guess, parse_yaml
 from accel_trainer.config.trees import Key, Tree, as_tree, dotted
 from accel_trainer.errors import ConfigError
 
 REQUIRED = "???"  # OmegaConf's mark for a value that has to be given
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+_OTHER_NAMES = {"learning_rate": "lr"}
 
 
 class _Mismatch(Exception):
@@ -230,13 +233,28 @@ def _describe(kind: Any) -> str:
     return _NOUNS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
 
 
+def _known_keys(schema: Any, key: Key) -> Iterator[Key]:
+    """Those of `schema`, of its sections, and of their default dicts, such as optimizer.params.lr."""
+    for name, kind in field_types(schema).items():
+        yield (*key, name)
+        if section := section_type(kind):
+            yield from _known_keys(section, (*key, name)) if section is not schema else ()
+        elif isinstance(default := defaults(schema)[name], dict):
+            yield from ((*key, name, inner) for inner in default)
+
+
 def _hint(name: Any, schema: Any, key: Key) -> str:
     names = list(field_types(schema))
-    for section, kind in field_types(schema).items():
-        if (inner := section_type(kind)) and name in field_types(inner):
-            return f"did you mean {dotted((*key, section, name))}?"
-    if close := difflib.get_close_matches(str(name), names, n=1):
-        return f"did you mean {dotted((*key, close[0]))}?"
+    # Of keys that end alike, the shallowest and then the first.
+    by_ending = {str(known[-1]): known for known in sorted(_known_keys(schema, key), key=len)[::-1]}
+    wanted = _OTHER_NAMES.get(name, str(name))
+    elsewhere = [known for known in _known_keys(TrainerConfig, ()) if known[-1] == wanted]
+    if wanted not in by_ending and len(elsewhere) == 1:  # the right name in the wrong section
+        return f"did you mean {dotted(elsewhere[0])}?"
+    if close := difflib.get_close_matches(wanted, by_ending, n=1):
+        return f"did you mean {dotted(by_ending[close[0]])}?"
+    if "params" in names and "target" in names:
+        return f"did you mean {dotted((*key, 'params', name))}?"
     if key:
         return f"{dotted(key)} has {', '.join(names)}"
     return f"there are {', '.join(names)}, and a subclass of TrainerConfig can add more"

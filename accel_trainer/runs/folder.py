@@ -98,6 +98,7 @@ class Run:
         settings = as_tree(config)
         secrets = secret_values(settings)
         _fill_in(settings, stored)
+        settings["run"]["init_from"] = settings["run"]["init_from"] or stored["run"]["init_from"]
         script = snapshot.launched_script()
         project = snapshot.project_root(script)
         launch = {

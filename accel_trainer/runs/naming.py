@@ -13,7 +13,7 @@ from accel_trainer.config.values import canonical_precision
 from accel_trainer.runs.configuration import resolve_config
 
 # These change where, how fast or in how many launches a run happens, but not what it computes.
-_INCIDENTAL_SECTIONS = ("run.", "checkpoint.", "log.", "hub.")
+_INCIDENTAL_SECTIONS = ("run.", "checkpoint.", "log.", "hub.")  # but for run.init_from
 _INCIDENTAL_KEYS = (
     "compile",
     "debug",
@@ -36,10 +36,14 @@ def id_of_settings(tree: Tree) -> str:
     settings = {
         key: canonical_precision(value) if key == "precision" else value
         for key, value in flatten(storable(tree, templates=False)).items()
-        if value not in (None, NOT_STORED) and key not in _INCIDENTAL_KEYS and not key.startswith(_INCIDENTAL_SECTIONS)
+        if value not in (None, NOT_STORED) and not _is_incidental(key)
     }
     with_text_keys = json.loads(json.dumps(settings))  # keys of mixed types cannot be sorted
     return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _is_incidental(key: str) -> bool:
+    return key in _INCIDENTAL_KEYS or (key.startswith(_INCIDENTAL_SECTIONS) and key != "run.init_from")
 
 
 def readable_name(settings: Mapping[str, Any] | None = None, /, **more: Any) -> str:

@@ -9,8 +9,8 @@ from accel_trainer.config.redaction import NOT_STORED
 from accel_trainer.config.text import read_yaml
 from accel_trainer.config.trees import Key, Tree, leaves, lookup
 
-# Where a run lies and how it began belong to one launch; a moved or resumed run must not be sent back there.
-_INHERITED_FROM_RUN = ("name", "snapshot_exclude")
+# Where a run lies belongs to one launch; a moved or resumed run must not be sent back there.
+_INHERITED_FROM_RUN = ("name", "init_from", "snapshot_exclude")
 # Classes only: a longer path could walk through a module's imports to anything.
 _SAFE_TARGET = re.compile(r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w*")
 

@@ -41,6 +41,9 @@ class Board:
             if label != keep:
                 self.remove_bar(label)
 
+    def forget_pace(self) -> None:
+        self._first_seen.clear()
+
     def time_left(self, label: str, completed: int, total: int | None) -> str:
         """From the pace since the label was first seen, which leaves out start-up and the steps before a resume."""
         now = time.monotonic()

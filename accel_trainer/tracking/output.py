@@ -45,17 +45,24 @@ class Output:
 
     def close(self) -> None:
         self.background.stop()
-        self.background.drain(then=self._close_screen)
+        self.close_view()
         if sys.exception() is None:
             self.background.check()
         elif self.background.error is not None:  # raising it would hide the error that ends the run
             write_plainly(sys.stderr, f"warning: {self.background.error}")
             self.background.error = None
 
-    def say(self, content: RenderableType) -> None:
-        """Shown before this returns, so in order with what the program prints. Any thread may call it."""
+    def close_view(self) -> None:
+        """Draw it a last time. What follows is printed below it."""
+        self.background.drain(then=self._close_screen)
+
+    def say(self, content: RenderableType, plain: str | None = None) -> None:
+        """Shown before this returns, so in order with what the program prints. Any thread may call it.
+
+        `plain` stands in for the content in the log file, and on a screen with no live view.
+        """
         if self.is_main and os.getpid() == self._pid:
-            self.background.submit(self._show, content)
+            self.background.submit(self._show, content, plain)
             self.background.drain()
 
     def warn(self, text: str) -> None:
@@ -72,9 +79,9 @@ class Output:
         if not self._screen.is_live:
             self._for_screen.append(line)
 
-    def _show(self, content: RenderableType) -> None:
+    def _show(self, content: RenderableType, plain: str | None) -> None:
         self._flush_screen()
-        text = as_text(content)
+        text = plain or as_text(content)
         self._log(text)
         self._screen.show(content if self._screen.is_live else text)
 
@@ -112,6 +119,7 @@ class Output:
 
     def _close_screen(self) -> None:
         screen, self._screen = self._screen, Screen()
+        self._board.forget_pace()  # a view that stays behind has no time left
         try:
             screen.refresh(self._board)
         finally:

@@ -6,9 +6,10 @@ import os
 import sys
 from typing import Any, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleRenderable, RenderableType, RenderHook
+from rich.control import Control
 from rich.file_proxy import FileProxy
-from rich.live import Live
+from rich.segment import ControlType, Segment, SegmentLines, Segments
 from rich.text import Text
 
 from accel_trainer.tracking.board import Board
@@ -16,6 +17,7 @@ from accel_trainer.tracking.view import draw
 
 PLAIN_WIDTH = 120
 NOTEBOOK_SIZE = 100, 40
+_ERASE_DOWN = Segments([Segment("\r\x1b[J", control=[(ControlType.CARRIAGE_RETURN,)])])
 
 
 def as_text(content: RenderableType) -> str:
@@ -69,17 +71,29 @@ class Screen:
         pass
 
 
-class Terminal(Screen):
-    """The view stays at the bottom. What the program prints meanwhile scrolls past above it."""
+class Terminal(Screen, RenderHook):
+    """The view stays at the bottom. What the program prints meanwhile scrolls past above it.
+
+    The cursor waits above the view, which is erased from there down. Rich's Live erases upwards from below, and so
+    would wipe out what others wrote in between: another process's traceback, or a loader worker's print.
+    """
 
     is_live = True
 
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._lines: list[list[Segment]] = []
         self._shares_stderr = sys.stderr.isatty()
-        self._live = Live(console=console, auto_refresh=False, redirect_stderr=self._shares_stderr)
-        self._live.start()
-        console.show_cursor(True)  # a killed run could not bring it back
+        self._redirections = contextlib.ExitStack()
+        self._redirect(contextlib.redirect_stdout, sys.stdout)
+        if self._shares_stderr:
+            self._redirect(contextlib.redirect_stderr, sys.stderr)
+        console.push_render_hook(self)
+
+    def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
+        lines = self._lines
+        view = Segments([segment for line in lines for segment in (Segment.line(), *line)])
+        return [_ERASE_DOWN, *renderables, *([view, Control.move_to_column(0, -len(lines))] if lines else [])]
 
     def show(self, content: RenderableType) -> None:
         self._console.print(content, soft_wrap=isinstance(content, str))
@@ -92,11 +106,19 @@ class Terminal(Screen):
 
     def refresh(self, board: Board) -> None:
         width, height = self._console.size
-        # The margin is for an echoed ^C, which would otherwise wrap and strand the view's top line.
-        self._live.update(draw(board, width - 2, height) if board.positions else "", refresh=True)
+        if board.positions:
+            self._lines = self._console.render_lines(draw(board, width, height), pad=False)[: height - 1]
+        self._console.print(Control())
 
     def close(self) -> None:
-        self._live.stop()
+        self._redirections.close()
+        lines, self._lines = self._lines, []
+        self._console.print(SegmentLines(lines, new_lines=True))
+        self._console.pop_render_hook()
+
+    def _redirect(self, redirect: Any, stream: TextIO) -> None:
+        proxy = self._redirections.enter_context(redirect(FileProxy(self._console, stream)))
+        self._redirections.callback(proxy.flush)
 
 
 class Notebook(Screen):

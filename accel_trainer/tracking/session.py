@@ -65,6 +65,9 @@ class RunTracking:
             self._services = Services(self._accelerator, self._service_names, self._run_dir, self._config)
         self._output.open()
 
+    def close_view(self) -> None:
+        self._output.close_view()
+
     def close(self) -> None:
         try:
             self._output.close()
@@ -114,19 +117,27 @@ class RunTracking:
         """Print a summary of the evaluation whose results were just recorded."""
         if not self._output.is_main:
             return
+        standing = self.standing(best_step, best_metric, patience_left)
+        self._board.remove_bars(keep=TRAIN)
+        keys = dict.fromkeys(key for metrics in results.values() for key in metrics)
+        rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
+        title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
+        # Where there is no live view, the records' own lines have just given the numbers.
+        line = f"{title}; {standing}" if standing else title
+        self._output.say(summary(title, ["metric", *results], rows, standing), plain=line)
+        self._background.check()
+
+    def standing(self, best_step: int | None, best_metric: float | None, patience_left: int | None) -> str:
+        """Put best and patience into the live view, and return the words."""
         notes = []
         if best_metric is not None:
             name = self._config.get("eval.metric", "metric")
             notes.append(f"best {name} {format_metric(name, best_metric)} at step {best_step}")
         if patience_left is not None:
             notes.append(f"patience left {patience_left}")
-        standing = ", ".join(notes)
-        self._board.status = standing or self._board.status
-        self._board.remove_bars(keep=TRAIN)
-        keys = dict.fromkeys(key for metrics in results.values() for key in metrics)
-        rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
-        title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
-        self.tracker.print(summary(title, ["metric", *results], rows, standing))
+        words = ", ".join(notes)
+        self._board.status = words or self._board.status
+        return words
 
     def _rewind(self, step: int) -> None:
         # At step 0, what the folder holds is from an earlier attempt, unless this very Trainer has evaluated there.

@@ -112,6 +112,10 @@ def test_files_as_editors_save_them(encoding, newline):
     [
         ("train.max_step=5", "train.max_step is not a setting; did you mean train.max_steps"),
         ("max_steps=5", "did you mean train.max_steps"),
+        ("epochs=5", "did you mean train.max_epochs"),
+        ("train.batch_size=5", "did you mean data.batch_size"),
+        ("learning_rate=0.1", "did you mean optimizer.params.lr"),
+        ("optimizer.weight_decay=0.1", "did you mean optimizer.params.weight_decay"),
         ("seed=1 --seed=2", "seed is given twice"),
         ("compile", "compile has no value"),
         ("c.yaml", "write config=c.yaml"),

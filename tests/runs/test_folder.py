@@ -144,6 +144,7 @@ def test_the_experiment_id_depends_on_the_experiment_alone():
     incidental = {"run": {"dir": "x", "name": "y"}, "data": {"micro_batch_size": 2}, "train": {"max_time": "1h"}}
     assert identify({"a": 1, "b": 2}) == identify({"b": 2, "a": 1}) == identify({"a": 1, "b": 2}, **incidental)
     assert identify({}) == identify({}, run={"resume": "latest"})
+    assert identify({}, run={"init_from": "a"}) != identify({}, run={"init_from": "b"})
     assert identify({}, precision="fp32") == identify({}, precision="no")
     assert len({identify({"a": 1}), identify({"a": "1"}), identify({"a": True}), identify({"a": 1}, seed=1)}) == 4
 

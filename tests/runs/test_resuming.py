@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -79,6 +80,16 @@ def test_a_moved_run_is_not_sent_back():
         assert (config.seed, config.run.root) == (4, None)
         assert run.dir == run.resume_from == Path("new").absolute()
     assert not Path("old").exists()
+
+
+def test_the_starting_weights_stay_part_of_the_experiment():
+    record = make_run("run.init_from=base").dir / "environment.json"
+    assert load("run.resume=1").run.init_from == "base"
+    complete = load("run.resume=1")
+    complete.run.init_from = None
+    launch(complete, metrics=())
+    newest = json.loads(record.read_text())
+    assert newest["experiment_id"] == newest["earlier_launches"][0]["experiment_id"]
 
 
 def test_an_exact_checkpoint_goes_into_a_new_run():

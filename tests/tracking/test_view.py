@@ -107,6 +107,33 @@ def test_a_terminal_is_drawn_on_a_timer_and_given_back(monkeypatch, capsys):
     assert "stderr is a file" in capsys.readouterr().err
 
 
+def test_the_cursor_waits_above_the_view_so_that_nothing_of_others_is_erased(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", terminal := FakeTerminal())
+    screen = screens.open_screen()
+    screen.refresh(busy_board())
+    first = terminal.getvalue()
+    screen.refresh(busy_board())
+    second = terminal.getvalue().removeprefix(first)
+    screen.close()
+    lines_down = second.count("\n")
+    assert lines_down > 5 and second.startswith("\r\x1b[J") and second.endswith(f"\x1b[{lines_down}A")
+
+
+def test_the_last_words_stand_below_the_view(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", terminal := FakeTerminal())
+    tracking = RunTracking(Path.cwd(), Accelerator(cpu=True), [], {"eval.metric": "loss"})
+    tracking.open(5)
+    tracking.standing(4, 0.5, 2)
+    tracking.progress("train", 5, 50)
+    tracking.close_view()
+    tracking.tracker.print("Stopped")
+    tracking.close()
+    assert "best loss 0.5 at step 4, patience left 2" in terminal.getvalue()
+    assert terminal.getvalue().endswith("\nStopped\n")
+
+
 def test_forced_colour_does_not_turn_a_pipe_into_a_terminal(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     with Tracker() as tracker:
