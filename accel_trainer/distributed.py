@@ -90,6 +90,12 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def is_unanimous(value: object) -> bool:
+    """Whether every process has the same value."""
+    first, *others = gather(value)
+    return all(other == first for other in others)
+
+
 def on_all(work: Callable[[], T]) -> list[T]:
     """Run `work` on every process and gather the results. If it fails on one, it raises on all."""
     try:

@@ -40,7 +40,7 @@ def shorten_uncaught_errors() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if isinstance(error, AccelTrainerError):
-            print(f"error: {error}", file=sys.stderr)
+            sys.stderr.write(f"error: {error}\n")  # in one piece, as several processes may write at once
         else:
             previous(kind, error, traceback)
 

@@ -16,7 +16,7 @@ from accel_trainer.checkpoint.export import export_checkpoint
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.data.feed import Feed
 from accel_trainer.data.loading import Step
-from accel_trainer.data.opening import Collator, open_source, refuse_conflicting_budget
+from accel_trainer.data.opening import Collator, open_training_source
 from accel_trainer.data.source import Source
 from accel_trainer.errors import CheckpointError, ConfigError, DataError, TrainingError, shorten_uncaught_errors
 from accel_trainer.fitting.evaluation import Evaluator
@@ -74,8 +74,8 @@ class Trainer:
         self._source = None
         if train_data is not None:
             self._engine.require_trainable()
-            refuse_conflicting_budget(train_data, config.data)
-            self._source = open_source(train_data, "train_data", collate_fn, config.data, config.seed)
+            evaluated = self._eval_sets.values()
+            self._source = open_training_source(train_data, evaluated, collate_fn, config.data, config.seed)
 
         self._run = open_run(config)
         self.run_dir = self._run.dir
@@ -179,6 +179,7 @@ class Trainer:
 
     def _record_training(self) -> None:
         self._engine.guard.settle()
+        self._engine.warn_of_unfrozen()
         self._reporter.record(self.derive_metrics)
 
     def _evaluate_and_judge(self) -> bool:
@@ -253,7 +254,7 @@ class Trainer:
         self._tracking.flush()  # the metrics on disk are never behind a checkpoint
         self._save_owed = False
         path = self._saver.save(self.state.step, self._to_save())
-        self._run.report({"state": self.state.stop_reason or "running", **self.state.state_dict()})
+        self._report(self.state.stop_reason or ("running" if self._fitting else "new"))
         if not self._fitting:
             self._saver.wait()
         return path
@@ -292,6 +293,7 @@ class Trainer:
                 self._feed, self._limits = Feed(self._source, self._sizer.loader), Limits.of(config.train)
                 self._planned_steps = self._limits.planned_steps(self._source)
                 self._engine.take_optimizers(self.configure_optimizers(), self._planned_steps, self.state)
+            self._judge.note_data({name: source.fingerprint() for name, source in self._eval_sets.items()})
             self._saver.checkpoints.check(self._to_save())
             if resume_from is not None:
                 self._saver.restore(self._to_save(), resume_from)
@@ -325,6 +327,7 @@ class Trainer:
                     self._reporter.record_logged()
                     self._saver.wait()
                     status = str(state.stop_reason)
+                    self._tracking.close_view()
                     logger.info("%s", closing_words(state, self.run_dir, trained=state.step > first_step))
                 self._saver.finish_publishing(signalled=self._stopper.signalled())
         finally:
@@ -332,20 +335,21 @@ class Trainer:
             if status == "failed":
                 abandon_group()
             self._engine.drop_gradients()
-            if self._prepared:
-                self._run.report({"state": status, **state.state_dict()})
+            if self._prepared or self._run.resume_from != self.run_dir:  # a refused resume leaves its run as it was
+                self._report(status)
             self._run.unlock()
 
     def _begin(self, source: Source) -> None:
         self._prepare()
         config, state = self.config, self.state
-        self._judge.check_settings(has_data=bool(self._eval_sets), has_limit=Limits.are_given(config.train))
+        self._judge.check_settings(has_limit=Limits.are_given(config.train))
         state.stop_reason, self._fitting, self._changed = None, True, False
         self._tracking.open(state.step)
+        self._tracking.standing(state.best_step, state.best_metric, self._saver.checkpoints.patience_left)
         facts = opening_facts(self.accelerator, source.config, source.batch_size, self._planned_steps)
         self._tracking.describe(self.unwrapped_model, facts)
         self._tracking.progress("train", state.step, self._planned_steps)
-        self._run.report({"state": "running", **state.state_dict()})
+        self._report("running")
         self._engine.enter_training()
         self._sizer.find_size(self._feed, self._train_on)
         self._reporter.restart_clock()
@@ -377,6 +381,9 @@ class Trainer:
             finally:
                 if self._source is not None:
                     self._feed.reclaim(source)
+
+    def _report(self, status: str) -> None:
+        self._run.report({"state": status, **self.state.state_dict()})
 
     def _ensure_checkpoint(self) -> None:
         self._prepare()

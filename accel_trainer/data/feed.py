@@ -10,7 +10,7 @@ from accel_trainer.data.loading import Loader, Step
 from accel_trainer.data.samples import announce_epoch
 from accel_trainer.data.source import Draw, Position, Source
 from accel_trainer.data.streams import SplitStreamSource
-from accel_trainer.distributed import main_logger
+from accel_trainer.distributed import is_unanimous, main_logger
 from accel_trainer.errors import ConfigError, DataError
 
 logger = main_logger(__name__)
@@ -22,6 +22,11 @@ class Feed:
         self.epoch = 0
         self._loader = loader
         self._fingerprint = source.fingerprint()
+        if isinstance(source, IndexedSource) and not is_unanimous(self._fingerprint):
+            logger.warning(
+                "The same index gives the processes different samples. Unless the dataset augments from a generator of "
+                "its own, samples will be lost and repeated: call set_seed before shuffling or splitting it."
+            )
         self._position: Position | None = None  # None at the start of an epoch
         self._draws: Iterator[Draw] | None = None
         self._ahead: deque[Draw] = deque()  # drawn but not done; kept because a stream cannot give them again

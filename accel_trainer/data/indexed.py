@@ -1,5 +1,6 @@
 """Data with a length and an index, where a position is arithmetic."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,11 +25,6 @@ class IndexedSource(Source):
         lengths = self._enter(epoch)
         plan = self._epoch_plan(epoch, lengths)
         checksum = plan.checksum()
-        if self.batch_sampler is not None and len(set(distributed.gather(checksum))) > 1:
-            raise DataError(
-                "the DataLoader's sampler gives each process other batches; give all the same sampler, which draws "
-                "from the global generators or from its `generator`"
-            )
         if position is not None and position.get("plan") != checksum:
             raise DataError(
                 f"the run stopped in mid-epoch, and its dataset has changed since ({position.get('samples')} samples "
@@ -37,6 +33,11 @@ class IndexedSource(Source):
         return self._draws(epoch, plan, lengths, position["batch"] if position else 0, checksum)
 
     def _draws(self, epoch: int, plan: Plan, lengths: np.ndarray | None, first: int, checksum: int) -> Iterator[Draw]:
+        if not distributed.is_unanimous((checksum, 0 if lengths is None else zlib.crc32(lengths.tobytes()))):
+            raise DataError(
+                "the processes have planned different batches; give each the whole dataset, in the same order and with "
+                "the same sampler, and call set_seed before shuffling or splitting it"
+            )
         for batch in range(first, len(plan)):
             indices = plan[batch]
             position = {"batch": batch + 1, "batches": len(plan), "samples": len(plan.order), "plan": checksum}

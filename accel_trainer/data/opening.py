@@ -59,8 +59,16 @@ def _open_loader(loader: DataLoader, name: str, collate_fn: Collator | None, con
     return source
 
 
-def refuse_conflicting_budget(data: Any, config: DataConfig) -> None:
-    """Only for the training data: an evaluation's result does not depend on its batch size."""
+def open_training_source(
+    data: Any, evaluated: Iterable[Source], collate_fn: Collator | None, config: DataConfig, seed: int
+) -> Source:
+    """Also refuses the settings that the data would make meaningless, which an evaluation can ignore."""
     if isinstance(data, DataLoader) and (config.batch_tokens or config.batch_size not in (None, data.batch_size)):
         key = "data.batch_tokens" if config.batch_tokens else "data.batch_size"
         raise ConfigError(f"{key} is set, but train_data is a DataLoader with batches of its own; pass its dataset")
+    if hasattr(data, "load_state_dict") and any(source.data is data for source in evaluated):
+        raise DataError("train_data keeps its own position, so it cannot be evaluated too; pass a second copy")
+    source = open_source(data, "train_data", collate_fn, config, seed)
+    if config.split_by_process and isinstance(source, IndexedSource):
+        raise ConfigError("data.split_by_process is for streams; give each process the whole dataset, and turn it off")
+    return source

@@ -13,24 +13,25 @@ from accel_trainer.errors import DataError
 
 
 def collate(samples: list[Any]) -> Any:
-    """torch's default, except that a field holding a list of numbers becomes a tensor's row, not a transposed list."""
-    first = samples[0]
-    if isinstance(first, Mapping):
-        return {key: _collate_field([sample[key] for sample in samples], f"{key!r}") for key in first}
+    """torch's default, except that a list of numbers becomes a row and not a transposed list, and floats are fp32."""
     return _collate_field(samples, "the samples")
 
 
 def _collate_field(values: list[Any], name: str) -> Any:
     first = values[0]
-    if isinstance(first, Mapping):
-        return collate(values)
     if first is None or (isinstance(first, list) and first and isinstance(first[0], str)):
         return values
     try:
-        return torch.tensor(values) if _holds_numbers(first) else default_collate(values)
-    except (RuntimeError, TypeError, ValueError) as error:
+        if isinstance(first, Mapping):
+            return {key: _collate_field([value[key] for value in values], repr(key)) for key in first}
+        if type(first) is tuple:
+            return [_collate_field(list(column), name) for column in zip(*values, strict=True)]
+        return torch.tensor(values) if type(first) is float or _holds_numbers(first) else default_collate(values)
+    except DataError:
+        raise
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(
-            f"cannot stack {name} into a batch ({error}); give the Trainer a collate_fn that pads or converts them"
+            f"cannot stack {name} into a batch ({error!r}); give the Trainer a collate_fn that pads or converts them"
         ) from error
 
 

@@ -15,6 +15,7 @@ from accel_trainer import distributed
 from accel_trainer.data.plan import deal
 from accel_trainer.data.samples import checksum_of, length_of
 from accel_trainer.data.source import Draw, Position, Source
+from accel_trainer.errors import DataError
 from accel_trainer.seeding import derive_seed, seed_host
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,14 @@ class StreamSource(Source):
     _readers = 1  # how many streams make up a global batch
 
     def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
-        for samples, places, lengths, after in self._batches(epoch, position):
+        batches = self._batches(epoch, position)
+        first = list(islice(batches, 1))
+        if not distributed.is_unanimous([after["checksum"] for *_, after in first]):
+            raise DataError(
+                "the stream gives each process other samples. If each has its own share, set "
+                "data.split_by_process=true; otherwise seed the stream alike on all"
+            )
+        for samples, places, lengths, after in chain(first, batches):
             seed = derive_seed(self.seed, "load", epoch, after["chunk"], after["batch"])
             yield self._deal(samples, places, lengths, seed, after)
 

@@ -12,11 +12,11 @@ from accel_trainer.data.loading import Loader, Step
 from accel_trainer.data.opening import Collator, open_source
 from accel_trainer.data.source import Draw, Source
 from accel_trainer.errors import DataError, TrainingError
-from accel_trainer.fitting.outputs import PerSampleOutputs, split_output
+from accel_trainer.fitting.outputs import PerSampleOutputs
 from accel_trainer.fitting.sizing import halve, rows_limit
 from accel_trainer.means import Means
 from accel_trainer.optimization.engine import Engine
-from accel_trainer.optimization.losses import describe
+from accel_trainer.optimization.losses import describe, split_output
 from accel_trainer.seeding import seed_host_and_device
 
 EvalStep = Callable[[Any], Any]
@@ -49,7 +49,7 @@ class Evaluator:
             for steps_done, (draw, step) in enumerate(steps, start=1):
                 start = 0
                 for batch, size, output in self._outputs(source, draw, step, eval_step):
-                    scalars, others = split_output(output)
+                    scalars, others = split_output(output, size)
                     means.add(scalars, self._engine.weigher(output, batch, size))
                     if keep_outputs:
                         outputs.add(others, draw.places[start : start + size])
@@ -69,7 +69,8 @@ class Evaluator:
         done = 0
         for batch, size in zip(step.batches, step.sizes, strict=True):
             try:
-                output = _as_mapping(eval_step(batch))
+                with self._engine.autocast():
+                    output = _as_mapping(eval_step(batch))
             except torch.OutOfMemoryError:
                 if self._config.data.micro_batch_size != "auto":
                     raise

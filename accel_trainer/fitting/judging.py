@@ -17,8 +17,13 @@ class Judge:
     def __init__(self, config: EvalConfig, checkpoints: Checkpoints, state: TrainState) -> None:
         self._config, self._checkpoints, self._state = config, checkpoints, state
         self._judged_step: int | None = None
+        self._fingerprints: dict[str, str | None] = {}
 
-    def check_settings(self, has_data: bool, has_limit: bool) -> None:
+    def note_data(self, fingerprints: dict[str, str | None]) -> None:
+        self._fingerprints = fingerprints
+
+    def check_settings(self, has_limit: bool) -> None:
+        has_data = bool(self._fingerprints)
         if self._config.patience is not None and not has_data:
             raise ConfigError("eval.patience counts evaluations, but the Trainer has no eval_data; give it some")
         if self._config.every_steps is not None and not has_data:
@@ -48,13 +53,15 @@ class Judge:
         return is_best
 
     def state_dict(self) -> dict[str, Any]:
-        return {"judged_step": self._judged_step, "metric": self._config.metric}
+        return {"judged_step": self._judged_step, "metric": self._config.metric, "data": self._fingerprints}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._judged_step = state["judged_step"]
         if state["metric"] != self._config.metric:
             logger.warning("eval.metric was %s, so best and patience start anew.", state["metric"])
             self._checkpoints.forget_best()
+        elif state["data"] and self._fingerprints and state["data"] != self._fingerprints:
+            logger.warning("The evaluation data has changed, but best and patience still count from the old values.")
         self._show_best()
 
     def _show_best(self) -> None:

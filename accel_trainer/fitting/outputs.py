@@ -1,6 +1,6 @@
-"""Sorting what `eval_step` returns into scalars and per-sample values, and putting the latter in the data's order."""
+"""Gathering the per-sample values that `eval_step` returns, in the data's order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,7 @@ import torch
 from accel_trainer import distributed
 from accel_trainer.data.transfer import map_leaves
 from accel_trainer.errors import TrainingError
-from accel_trainer.means import Scalar
-from accel_trainer.optimization.losses import as_scalar, describe
-
-
-def split_output(output: Mapping[str, Any]) -> tuple[dict[str, Scalar], dict[str, Any]]:
-    scalars, others = {}, {}
-    for key, value in output.items():
-        if key == "weight" or value is None:
-            continue
-        # A batch of one has per-sample values with one element, which are no scalars.
-        scalar = as_scalar(value) if key == "loss" or not getattr(value, "ndim", 0) else None
-        if scalar is None:
-            others[key] = value
-        else:
-            scalars[key] = scalar
-    return scalars, others
+from accel_trainer.optimization.losses import describe
 
 
 class PerSampleOutputs:

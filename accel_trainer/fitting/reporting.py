@@ -1,5 +1,6 @@
 """Collecting the training metrics between two log steps."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from accel_trainer.means import Means, Scalar
 from accel_trainer.optimization.update import Measured, Outcome
 from accel_trainer.state import TrainState
 from accel_trainer.tracking.session import RunTracking
+
+logger = distributed.main_logger(__name__)
 
 Derive = Callable[[dict[str, float]], Mapping[str, float]]
 
@@ -74,6 +77,9 @@ class Reporter:
         if not self._steps:
             return
         means = self._measured.take()
+        # A step that was not skipped has a gradient norm, and a loss unless all its weights were 0.
+        if math.isnan(means.get("loss", 0)) and not math.isnan(means["grad_norm"]):
+            logger.warning("No batch since the last record had a weight above 0; are all labels -100?")
         rates = {name: float(rate) for name, rate in self._rates.items() if rate is not None}
         metrics = {
             **means,

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 import torch
-from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 
 from accel_trainer import distributed
 from accel_trainer.config.debugging import enable_debugging
@@ -14,6 +14,7 @@ from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.errors import ConfigError
 from accel_trainer.fitting.rendezvous import join_this_attempt
 from accel_trainer.precision import mixed_precision_for
+from accel_trainer.tracking.services import check_trackers
 
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -24,19 +25,18 @@ _UNSUPPORTED = {
 
 def start_accelerator(config: TrainerConfig) -> Accelerator:
     _refuse_launch_settings()
+    check_trackers([name for name in config.log.trackers if name != "tensorboard"])  # before a folder is made
     if config.debug:
         enable_debugging()
     ddp = DistributedDataParallelKwargs(
         find_unused_parameters=config.train.find_unused_parameters, gradient_as_bucket_view=True
     )
-    # A loss may call the model without gradients first, and a cached cast from there would carry none later.
-    autocast = AutocastKwargs(cache_enabled=False)
     precision = mixed_precision_for(config.precision, distributed.device())
     # Without `cpu`, processes on a machine with no GPU would each start as the only one.
     cpu = distributed.wants_cpu() and not _already_on_a_device()
     join_this_attempt()
     try:
-        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp, autocast])
+        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp])
     except ValueError as error:
         if "already been initialized" not in str(error):
             raise

@@ -125,6 +125,9 @@ class Stopper:
             if self._interrupted_at is not None and time.monotonic() - self._interrupted_at > 1:
                 raise KeyboardInterrupt
             self._interrupted_at = self._interrupted_at or time.monotonic()
+        if not self.signal and self._is_main:
+            impatient = " Another Ctrl-C quits without one." if number == signal.SIGINT else ""
+            logger.info("%s: stopping after this step, with a checkpoint.%s", signal.Signals(number).name, impatient)
         self.signal = self.signal or number
 
 

@@ -1,21 +1,25 @@
 """All of a Trainer's models and optimizers, and what happens to them in the course of one step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
 from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError, TrainingError
+from accel_trainer.optimization.buffers import Buffers
 from accel_trainer.optimization.ema import EMA
 from accel_trainer.optimization.guard import Guard
 from accel_trainer.optimization.losses import Weigher
-from accel_trainer.optimization.optimizers import Tuner, pair_with_models
+from accel_trainer.optimization.optimizers import Tuner, pair_with_models, parameters_of
 from accel_trainer.optimization.update import Outcome, Updater
 from accel_trainer.optimization.wrapping import ModelView, Replica, bundle, freeze, named_models
 from accel_trainer.state import TrainState
+
+logger = main_logger(__name__)
 
 
 class Engine:
@@ -36,6 +40,7 @@ class Engine:
     def place(self) -> None:
         for replica in self._replicas.values():
             replica.place(self._accelerator, self._config.compile)
+        self._buffers = Buffers(self.module)
         self.start_average()
 
     def start_average(self) -> None:
@@ -101,9 +106,15 @@ class Engine:
             raise TrainingError("optimize got no batches; pass the list that train_step received")
         with self._others_frozen(name) if len(self._updaters) > 1 else nullcontext():
             if self.is_rehearsing:
-                self._updaters[name].rehearse(loss_fn, batches)
-            else:
-                self._outcomes.append((name, self._updaters[name].update(loss_fn, batches, sizes)))
+                return self._updaters[name].rehearse(loss_fn, batches)
+            self._buffers.note()
+            try:
+                outcome = self._updaters[name].update(loss_fn, batches, sizes)
+            except torch.OutOfMemoryError:
+                self._buffers.put_back()  # the step may be done again
+                raise
+        self._buffers.put_back(outcome.skipped)
+        self._outcomes.append((name, outcome))
 
     def end_step(self, step: int) -> list[tuple[str, Outcome]]:
         for updater in self._updaters.values():
@@ -113,6 +124,14 @@ class Engine:
                 self.ema._update(f"{name}." if name else "", outcome.skipped)
         self.guard.note(step, [outcome for _, outcome in self._outcomes])
         return self._outcomes
+
+    def warn_of_unfrozen(self) -> None:
+        for updater in self._updaters.values():
+            if set(updater.replica.take_unfrozen()) - parameters_of(updater.tuner.optimizer):
+                logger.warning(
+                    "A parameter was unfrozen during the run, but no optimizer has it; leave it trainable at the "
+                    "start, and freeze it in on_fit_start."
+                )
 
     def after_evaluation(self, metric: float) -> None:
         for updater in self._updaters.values():
@@ -129,6 +148,9 @@ class Engine:
         for replica in self._replicas.values():
             replica.drop_gradients()
 
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._accelerator.autocast()
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode and the averaged weights. Each module then gets back the mode that it had."""
@@ -139,7 +161,7 @@ class Engine:
             replica.share_buffers()
         with nullcontext() if self.ema is None else self.ema._applied():
             try:
-                with torch.no_grad(), self._accelerator.autocast():
+                with torch.no_grad():
                     yield
             finally:
                 for replica in self._replicas.values():

@@ -1,7 +1,8 @@
 """Reading what `compute_loss` returns: the loss, its weight, and the other scalars."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -42,6 +43,28 @@ def as_scalar(value: Any) -> Scalar | None:
     if isinstance(value, Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
         return float(value)
     return None
+
+
+def split_output(output: Mapping[str, Any], samples: int) -> tuple[dict[str, Scalar], dict[str, Any]]:
+    """The scalars, and the other values, which should have one entry for each sample."""
+    scalars, others = {}, {}
+    for key, value in output.items():
+        if key == "weight" or value is None:
+            continue
+        # A batch of one has per-sample values with one element, which are no scalars.
+        scalar = as_scalar(value) if key == "loss" or not getattr(value, "ndim", 0) else None
+        if scalar is not None:
+            scalars[key] = scalar
+            continue
+        others[key] = value
+        if samples and (isinstance(value, Mapping) or not isinstance(value, Sized) or len(value) != samples):
+            _warn_once(f"{key!r} is not logged: it is neither a number or 0-d tensor, nor one entry for each sample.")
+    return scalars, others
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def scalars_to_log(values: Mapping[str, Any], origin: str) -> dict[str, Scalar]:

@@ -26,7 +26,7 @@ def optimizers_from_config(config: OptimizerConfig, models: dict[str, nn.Module]
             fused = (
                 import_target(config.target) in (Adam, torch.optim.AdamW)
                 and not {"fused", "foreach", "differentiable"} & set(config.params)
-                and all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in parameters)
+                and all(map(_can_fuse, parameters))
             )
             optimizers[name] = instantiate(config, parameters, **({"fused": True} if fused else {}))
     return optimizers.get("", optimizers)
@@ -38,6 +38,8 @@ class Tuner:
     def __init__(self, optimizer: Optimizer, scheduler: Any, config: ScheduleConfig, planned_steps: int | None) -> None:
         self.optimizer, self.scheduler = optimizer, scheduler
         self._schedule = Schedule(optimizer, config, planned_steps) if scheduler is None else None
+        if scheduler is not None and config != ScheduleConfig():
+            logger.warning("The schedule.* settings have no effect, since configure_optimizers returns a scheduler.")
         self._as_built = [
             {key: value for key, value in group.items() if _is_setting(value)} for group in optimizer.param_groups
         ]
@@ -91,12 +93,12 @@ def pair_with_models(configured: Any, models: dict[str, nn.Module]) -> dict[str,
         pairs = {name: _pair(value) for name, value in configured.items()}
     else:
         pair = _pair(configured)
-        owners = [name for name, model in models.items() if _parameters_of(pair[0]) & set(model.parameters())]
+        owners = [name for name, model in models.items() if parameters_of(pair[0]) & set(model.parameters())]
         if len(owners) > 1:
             raise ConfigError("one optimizer spans several models; pass them to the Trainer as one nn.ModuleDict")
         pairs = {owners[0] if owners else next(iter(models)): pair}
     for name, (optimizer, _) in pairs.items():
-        if _parameters_of(optimizer) - set(models[name].parameters()):
+        if parameters_of(optimizer) - set(models[name].parameters()):
             raise ConfigError(
                 "an optimizer holds parameters that are not its model's, and would be neither averaged nor saved; make "
                 "them part of the model, and build the optimizer inside configure_optimizers"
@@ -104,6 +106,12 @@ def pair_with_models(configured: Any, models: dict[str, nn.Module]) -> dict[str,
     if not pairs:
         raise ConfigError("configure_optimizers returned no optimizer, so there is nothing to train")
     return pairs
+
+
+def _can_fuse(parameter: torch.Tensor) -> bool:
+    """The fused kernel walks raw memory, so on a CPU it would silently corrupt a slice of a bigger tensor."""
+    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return dense and parameter.is_floating_point() and parameter.device.type in ("cpu", "cuda")
 
 
 def _pair(value: Any) -> tuple[Optimizer, Any]:
@@ -116,7 +124,7 @@ def _pair(value: Any) -> tuple[Optimizer, Any]:
     return optimizer, scheduler
 
 
-def _parameters_of(optimizer: Optimizer) -> set[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> set[torch.Tensor]:
     return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 

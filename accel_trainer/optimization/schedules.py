@@ -33,6 +33,8 @@ class Schedule:
         self._optimizer, self._config = optimizer, config
         self._horizon = config.total_steps or planned_steps
         self._peaks: list[Any] = []
+        self._written: Any = None
+        self._warned = False
         self._note_new_groups()
         if config.name == "constant":
             return
@@ -49,9 +51,14 @@ class Schedule:
     def apply(self, finished_steps: int) -> None:
         self._note_new_groups()
         factor = rate_factor(self._config, self._horizon, finished_steps)
-        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+        groups = self._optimizer.param_groups
+        if self._written is not None and groups[0].get("lr") is not self._written and not self._warned:
+            self._warned = True
+            logger.warning("The schedule overwrites a rate set by hand; return a scheduler from configure_optimizers.")
+        for group, peak in zip(groups, self._peaks, strict=True):
             if peak is not None:  # an optimizer that finds its own rate
                 group["lr"] = peak * factor
+        self._written = groups[0].get("lr")
 
     def _note_new_groups(self) -> None:
         self._peaks += [group.get("lr") for group in self._optimizer.param_groups[len(self._peaks) :]]

@@ -1,17 +1,16 @@
 """One update of one model: the gradient of the whole global batch, clipped, and applied if it is finite."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
 
 from accel_trainer.errors import TrainingError
 from accel_trainer.means import Scalar, on_device
-from accel_trainer.optimization.losses import Weigher, as_scalar, training_loss
+from accel_trainer.optimization.losses import Weigher, split_output, training_loss
 from accel_trainer.optimization.optimizers import Tuner
 from accel_trainer.optimization.wrapping import Replica
 
@@ -37,16 +36,9 @@ class Updater:
         self._device, self._processes = accelerator.device, accelerator.num_processes
         self.updates_begun = 0  # counted from the point where the optimizer or the scaler may have changed
         self._sharded = accelerator.is_fsdp2
-        self._norm_layers = [m for m in replica.module.modules() if getattr(m, "track_running_stats", False)]
 
     def update(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any], sizes: Sequence[int]) -> Outcome:
-        statistics = _running_statistics(self._norm_layers)
-        before = torch.cat(statistics) if statistics else None
-        try:
-            measured, loss, to_mean = self._accumulate(loss_fn, batches, sizes)
-        except torch.OutOfMemoryError:
-            _put_back(statistics, before)  # the step may be done again
-            raise
+        measured, loss, to_mean = self._accumulate(loss_fn, batches, sizes)
         self.updates_begun += 1
         optimizer, scaler = self.tuner.optimizer, self._accelerator.scaler
         if scaler is not None:
@@ -61,8 +53,6 @@ class Updater:
             optimizer.step()
         if scaler is not None:
             scaler.update()
-        if before is not None:  # the forward pass of a skipped step may have put NaN into them
-            _put_back(statistics, torch.where(skipped > 0, before, torch.cat(statistics)))
         return Outcome(measured, loss, grad_norm, skipped)
 
     def rehearse(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any]) -> None:
@@ -112,14 +102,8 @@ class Updater:
 
         loss = self.replica.run(loss_only, alone)
         weight = self._weigher(output, batch, size)
-        # Values with one entry a sample are for the evaluation.
-        scalars = {
-            key: scalar
-            for key, value in output.items()
-            if key not in ("loss", "weight")
-            and not getattr(value, "ndim", 0)
-            and (scalar := as_scalar(value)) is not None
-        }
+        del output["loss"]
+        scalars, _ = split_output(output, size)
         return loss, {"loss": loss.detach(), **scalars}, weight if size else 0
 
     def _unit(self, guess: torch.Tensor) -> torch.Tensor:
@@ -158,12 +142,3 @@ def _dense_values(parameter: Any) -> Any:
         return parameter.grad
     parameter.grad = parameter.grad.coalesce()
     return parameter.grad.values()
-
-
-def _running_statistics(layers: Iterable[nn.Module]) -> list[torch.Tensor]:
-    return [buffer for layer in layers for buffer in layer.buffers(recurse=False) if buffer.ndim == 1]
-
-
-def _put_back(statistics: list[torch.Tensor], values: torch.Tensor | None) -> None:
-    if values is not None:
-        torch._foreach_copy_(statistics, list(values.split([len(buffer) for buffer in statistics])))

@@ -94,12 +94,13 @@ class Replica:
                 )
             self._stage = _Stage(self.module)
         else:
-            self._stage = accelerator.prepare(_Stage(self.module))
+            frozen = not any(parameter.requires_grad for parameter in self.module.parameters())  # DDP refuses those
+            self._stage = accelerator.prepare_model(_Stage(self.module), evaluation_mode=frozen)
         if compile:
             self._forward = torch.compile(self.module)
         self.parameters = list(self.module.parameters())
         self._check_dtypes()
-        self._trainable = [parameter.requires_grad for parameter in self.parameters]
+        self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
         self._replicated = hasattr(self._stage, "no_sync")
         if self._replicated:
             self._settle_buckets()
@@ -140,11 +141,20 @@ class Replica:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def take_unfrozen(self) -> list[nn.Parameter]:
+        """The parameters that were frozen at the start and are trainable now. Each is given once."""
+        if self._replicated:
+            return []  # `check_averaged` refuses them
+        unfrozen = [parameter for parameter in self._frozen if parameter.requires_grad]
+        if unfrozen:
+            self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
+        return unfrozen
+
     def check_averaged(self) -> None:
         """DDP itself complains only at the next step, when the processes have already drifted apart."""
         if not self._replicated:
             return
-        if any(now.requires_grad > before for now, before in zip(self.parameters, self._trainable, strict=True)):
+        if any(parameter.requires_grad for parameter in self._frozen):
             raise TrainingError(
                 "a parameter was unfrozen during the run, so DDP does not average its gradient; leave it trainable at "
                 "the start, freeze it in on_fit_start, and set train.find_unused_parameters=true"

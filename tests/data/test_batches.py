@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRandomSampler
 
 from accel_trainer import AccelTrainerError, Trainer
+from accel_trainer.data.samples import collate
 from accel_trainer.data.transfer import Transfer
 from tests.support.toys import At, Recording, Regressor, Tagger, mlp, pad, points, records, settings, texts, trained
 
@@ -30,6 +31,11 @@ def test_lists_of_numbers_become_rows_and_ragged_ones_ask_for_a_collator():
     assert Trainer(Tagger(), config=settings()).evaluate(rows)["loss"] == pytest.approx(expected.item())
     with pytest.raises(AccelTrainerError, match=r"'input_ids'.*collate_fn"):
         Trainer(Tagger(), texts([2, 3]), config=settings()).fit()
+
+
+def test_python_floats_are_collated_as_fp32_also_in_tuples():
+    x, y = collate([([0.5, 1.0], 2.0), ([1.5, 3.0], 4.0)])
+    assert (x.tolist(), y.tolist(), x.dtype, y.dtype) == ([[0.5, 1], [1.5, 3]], [2, 4], torch.float32, torch.float32)
 
 
 class Epochs:
@@ -71,8 +77,8 @@ def test_the_budget_counts_lengths_as_rounded_up():
 def test_a_dataloader_keeps_its_sampler_and_collator_and_resumes_exactly():
     def trainer(folder, *callbacks):
         sampler = WeightedRandomSampler([1] * 5 + [0] * 5, 12, generator=torch.Generator())
-        collate = lambda samples: {**torch.utils.data.default_collate(samples), "y": torch.ones(len(samples), 1)}  # noqa: E731
-        loader = DataLoader(points(10), batch_size=5, sampler=sampler, collate_fn=collate, drop_last=True)
+        with_ones = lambda samples: {**torch.utils.data.default_collate(samples), "y": torch.ones(len(samples), 1)}  # noqa: E731
+        loader = DataLoader(points(10), batch_size=5, sampler=sampler, collate_fn=with_ones, drop_last=True)
         return Recording(mlp(), loader, config=settings(dir=folder, train={"max_epochs": 3}), callbacks=callbacks)
 
     whole = trainer("whole")

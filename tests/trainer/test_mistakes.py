@@ -9,7 +9,7 @@ from torch import nn
 
 from accel_trainer import AccelTrainerError, Callback, Profiler, Trainer
 from tests.support.scripts import run_script
-from tests.support.toys import Regressor, mlp, points, settings
+from tests.support.toys import At, Regressor, mlp, points, settings
 
 
 def returning(make):
@@ -52,6 +52,7 @@ MISTAKES = {
     "no eval_data": lambda: Regressor(mlp(), points(2), config=settings(eval={"patience": 2})).fit(),
     "on_epoch_end would never be called": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt()]),
     "is no callback": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt]),
+    "is for streams": lambda: Regressor(mlp(), points(2), config=settings(data={"split_by_process": True})),
     "needs a closure": optimizing(torch.optim.LBFGS),
     "must return an optimizer": optimizing(lambda parameters: None),
     "not its model's": optimizing(lambda parameters: torch.optim.SGD([*parameters, nn.Parameter(torch.ones(1))])),
@@ -63,6 +64,30 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(AccelTrainerError, match=message):
         MISTAKES[message]()
+
+
+def logged(trainer):
+    trainer.fit()
+    return (trainer.run_dir / "train.log").read_text()
+
+
+def test_what_would_silently_have_no_effect_is_reported():
+    def meddle(trainer):
+        trainer.model.requires_grad_(True)
+        trainer.optimizer.param_groups[0]["lr"] = 0.5
+
+    class Careless(Regressor):
+        def configure_optimizers(self):
+            self.optimizer = super().configure_optimizers()
+            return self.optimizer
+
+        def compute_loss(self, batch):
+            return {**super().compute_loss(batch), "weight": 0, "parts": {"a": 1.0}}
+
+    config = settings(train={"max_steps": 2, "freeze": ["0"]})
+    log = logged(Careless(mlp(), points(4), config=config, callbacks=[At(1, action=meddle)]))
+    for warning in ("no optimizer has it", "set by hand", "a weight above 0", "'parts' is not logged"):
+        assert log.count(warning) == 1
 
 
 def test_a_collator_that_raises_in_a_worker_keeps_its_traceback():

@@ -7,9 +7,9 @@ import torch
 from accelerate import PartialState
 from accelerate.commands.config.config_args import load_config_from_file
 
-from accel_trainer import AccelTrainerError, distributed
+from accel_trainer import AccelTrainerError, Trainer, distributed
 from tests.support.processes import ROOT, Job, run_processes
-from tests.support.toys import At, Regressor, mlp, points, records, settings
+from tests.support.toys import At, Regressor, Tagger, mlp, points, records, settings, texts
 
 
 def log_unevenly():
@@ -51,6 +51,23 @@ def test_an_exception_on_one_process_ends_them_all(rank):
     job = Job(fail_on, rank)
     assert all(job.wait(timeout=60))
     assert "ZeroDivisionError: the user's own" in job.outcomes()[rank][1]
+
+
+def bring_different_data():
+    own = points(8)[distributed.rank() :: 2]
+    with pytest.raises(AccelTrainerError, match=r"data\.split_by_process=true"):
+        Regressor(mlp(), iter(own), config=settings(train={"max_steps": 2})).fit()
+    with pytest.raises(AccelTrainerError, match="different sizes"):
+        Regressor(mlp(), points(4 + distributed.rank()), config=settings())
+    with pytest.raises(AccelTrainerError, match="planned different batches"):
+        Trainer(Tagger(), texts([2, 3 + distributed.rank()]), config=settings(data={"batch_tokens": 9})).fit()
+    trainer = Regressor(mlp(), own, config=settings())
+    trainer.fit()
+    return (trainer.run_dir / "train.log").read_text()
+
+
+def test_processes_that_have_different_data_are_told_so():
+    assert "gives the processes different samples" in run_processes(bring_different_data)[0]
 
 
 def start_as_two_strangers():

@@ -77,11 +77,35 @@ def test_two_optimizers_match_a_plain_loop_and_resume_exactly():
         assert {"maker/loss", "critic/loss", "maker/lr", "critic/grad_norm"} <= set(records(folder)[-1])
 
 
-def test_a_frozen_teacher_needs_no_train_step_and_keeps_its_mode():
-    class Distiller(Trainer):
-        def compute_loss(self, batch):
-            return F.mse_loss(self.model["student"](batch["x"]), self.model["teacher"](batch["x"]))
+class Distiller(Trainer):
+    def compute_loss(self, batch):
+        return F.mse_loss(self.model["student"](batch["x"]), self.model["teacher"](batch["x"]))
 
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(1, 1))
+
+    def forward(self, x):
+        self.centre = 0.5 * self.centre + 0.5 * x.mean()
+        return x[:, :1] - self.centre
+
+
+def test_a_skipped_step_leaves_no_nan_in_the_buffers_of_any_model():
+    data, teacher = points(8), Centred()
+    data[0]["x"] = torch.full((4,), torch.nan)
+    config = settings(data={"batch_size": 4, "shuffle": False})
+    assert Distiller({"student": mlp(), "teacher": teacher}, data, config=config).fit().skipped_steps == 1
+    torch.testing.assert_close(teacher.centre.sum(), 0.5 * torch.stack([point["x"] for point in data[4:]]).mean())
+
+
+def test_a_frozen_teacher_needs_no_train_step_and_keeps_its_mode():
+    distil()
+    run_processes(distil)
+
+
+def distil():
     models = {"student": nn.Linear(4, 1), "teacher": mlp(0.5).requires_grad_(False).eval()}
     before = weights(models["student"])
     Distiller(models, points(8), points(2), config=settings()).fit()

@@ -199,6 +199,15 @@ def test_freezing_takes_patterns_and_refuses_one_that_matches_nothing():
         Regressor(mlp(), points(8), config=settings(train={"freeze": ["encoder"]}))
 
 
+def test_a_parameter_that_is_a_slice_of_a_bigger_tensor_trains_like_any_other():
+    def run(layout):
+        model = mlp()
+        model[0].weight = nn.Parameter(layout(torch.cat([model[0].weight.detach()] * 2, dim=1)[:, :4]))
+        return trained(Regressor(model, points(8), config=settings(train={"max_steps": 4})))
+
+    torch.testing.assert_close(run(lambda weight: weight), run(torch.Tensor.contiguous))
+
+
 def test_sparse_gradients_are_clipped_too():
     class Lookup(Trainer):
         def compute_loss(self, batch):
