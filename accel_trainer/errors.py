@@ -1,5 +1,6 @@
 """The errors that a user can mend."""
 
+import re
 import sys
 from types import TracebackType
 
@@ -33,7 +34,7 @@ class HubError(AccelTrainerError):
 
 
 def shorten_uncaught_errors() -> None:
-    """Print our own uncaught errors as their message alone. All other errors keep their traceback."""
+    """Print our own uncaught errors as their message alone. The user's errors keep their traceback."""
     previous = sys.excepthook
     if getattr(previous, "__module__", None) == __name__:
         return
@@ -41,6 +42,8 @@ def shorten_uncaught_errors() -> None:
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if isinstance(error, AccelTrainerError):
             sys.stderr.write(f"error: {error}\n")  # in one piece, as several processes may write at once
+        elif isinstance(error, RuntimeError) and re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
+            sys.stderr.write("error: lost the connection to another process; if it failed, its own error says why\n")
         else:
             previous(kind, error, traceback)
 

@@ -319,7 +319,7 @@ class Trainer:
         state, status = self.state, "failed"
         try:
             with closing(self._tracking), self._saver.publishing():
-                with self._stopper.listening():
+                with self._stopper.listening(), borrowed_generators(self.accelerator.device):
                     self._begin(self._source)
                     first_step = state.step
                     with closing(self._feed):

@@ -11,6 +11,7 @@ from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.data.loading import Loader, Step
 from accel_trainer.data.opening import Collator, open_source
 from accel_trainer.data.source import Draw, Source
+from accel_trainer.distributed import main_logger
 from accel_trainer.errors import DataError, TrainingError
 from accel_trainer.fitting.outputs import PerSampleOutputs
 from accel_trainer.fitting.sizing import halve, rows_limit
@@ -18,6 +19,8 @@ from accel_trainer.means import Means
 from accel_trainer.optimization.engine import Engine
 from accel_trainer.optimization.losses import describe, split_output
 from accel_trainer.seeding import seed_host_and_device
+
+logger = main_logger(__name__)
 
 EvalStep = Callable[[Any], Any]
 Progress = Callable[[int, int | None], None]
@@ -37,6 +40,8 @@ class Evaluator:
         return {str(name): self.open_one(one, name) for name, one in sets.items()}
 
     def open_one(self, data: Any, name: str) -> Source:
+        if getattr(data, "drop_last", False):
+            logger.warning("The %s DataLoader has drop_last=True, so some of its samples may not count.", name)
         config = replace(self._config.data, shuffle=False)
         return open_source(data, f"the {name} data", self._collate_fn, config, self._config.seed)
 

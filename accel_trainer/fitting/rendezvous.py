@@ -33,7 +33,7 @@ def _agree_on_a_name(store: dist.Store, rank: int, processes: int) -> str:
         name = store.get(f"answer/{fresh}").decode()
         store.add(f"confirmed/{name}", 1)
         return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     while store.add(f"confirmed/{fresh}", 0) < processes - 1:
         if time.monotonic() > deadline:
             raise RunError("some processes never joined; check that the launcher runs on every machine")

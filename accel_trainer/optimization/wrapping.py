@@ -129,6 +129,10 @@ class Replica:
         if self._replicated and not _Stage.busy:
             with torch.no_grad():
                 self._stage(lambda: None)
+        elif self._accelerator.is_fsdp2:
+            for buffer in self.module.buffers():
+                if buffer.is_contiguous():
+                    torch.distributed.broadcast(buffer, 0)
 
     def reshard(self) -> None:
         """After a forward pass with no backward, FSDP leaves whole copies in the place of some parameters."""

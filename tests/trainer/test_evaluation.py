@@ -99,6 +99,12 @@ def test_modes_and_generators_are_as_before_after_an_evaluation():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_fit_leaves_the_generators_as_they_were_so_that_the_next_model_differs():
+    trainer, before = Regressor(mlp(0.5), points(4), config=settings()), torch.get_rng_state()
+    trainer.fit()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_predict_needs_per_sample_outputs():
     with pytest.raises(AccelTrainerError, match="per-sample outputs"):
         Regressor(mlp(), config=settings()).predict(points(3))

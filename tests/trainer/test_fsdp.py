@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from accel_trainer import EMA, AccelTrainerError, Trainer
+from accel_trainer import EMA, AccelTrainerError, Trainer, distributed
 from tests.support.fsdp import turn_on_fsdp2
 from tests.support.processes import run_processes
 from tests.support.toys import (
@@ -42,6 +42,9 @@ def sharded_runs():
     assert torch.equal(trained(tagger("broken")), result)
     with pytest.raises(AccelTrainerError, match="auto cannot work with FSDP2"):
         tagger("auto", micro_batch_size="auto")
+    normed = Regressor(torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(1)), points(8), points(4), config=settings())
+    normed.fit()
+    assert distributed.is_unanimous(normed.model[1].running_mean.tolist())
     return result, trained(use_cpu_scaler(tagger("scaled"))), duel("sharded-duel")[0]
 
 
