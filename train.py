@@ -2,7 +2,7 @@
 
 accelerate launch train.py                              a tiny model, on the proteins that ship with the package
 accelerate launch train.py dataset.train=my.fasta       on your own sequences, or on a folder of alignments
-accelerate launch train.py model.pretrained=FOLDER      from weights in E1's format
+accelerate launch train.py model.pretrained=FOLDER optimizer.params.lr=2e-5     from weights in E1's format
 python train.py --help                                  every setting
 """
 
@@ -33,7 +33,9 @@ def main() -> None:
     model = config.model.build()
     train_data, eval_data = config.dataset.build()
     collator = config.masking.build(pad_to_multiple_of=config.data.length_multiple)
-    E1Trainer(model, train_data, eval_data, config=config, collate_fn=collator).fit()
+    trainer = E1Trainer(model, train_data, eval_data, config=config, collate_fn=collator)
+    trainer.fit()
+    trainer.accelerator.print(f"model       {trainer.export(trainer.run_dir / 'export')}")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def homolog_batch(sequences, tokens_each):
 
 
 def planned(batch):
-    return plan_attention(batch["sequence_ids"], batch["sequence_lengths"], max_sequences=512)
+    return plan_attention(batch["sequence_ids"], batch["sequence_lengths"])
 
 
 def dense(batch):

@@ -1,7 +1,7 @@
 """Fine-tune ESM-2 on your own sequences by masked-language modelling. A Hugging Face model needs no subclass.
 
 pip install transformers
-accelerate launch examples/esm2_finetune.py fasta=my.fasta train.max_epochs=3
+accelerate launch examples/esm2_finetune.py fasta=my_family.fasta train.max_epochs=3
 """
 
 import zlib
@@ -39,8 +39,10 @@ def main() -> None:
 
     collator = DataCollatorForLanguageModeling(tokenizer, pad_to_multiple_of=config.data.length_multiple)
     trainer = Trainer(model, train_data, eval_data or None, config=config, collate_fn=collator)
+    if eval_data:
+        trainer.evaluate(name="start")  # the loss to beat; on proteins at large, ESM-2 has little left to learn
     trainer.fit()
-    trainer.export(trainer.run_dir / "export", tokenizer=tokenizer)
+    trainer.accelerator.print(f"model       {trainer.export(trainer.run_dir / 'export', tokenizer=tokenizer)}")
 
 
 if __name__ == "__main__":

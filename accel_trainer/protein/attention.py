@@ -5,12 +5,13 @@ Patterns are never compiled: the kernels are fused already, and tracing would st
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -22,29 +23,28 @@ Lengths = Sequence[Sequence[int]]
 # Sequences share a padded batch while they are this share of its longest, which bounds the padding and the calls.
 _LIKE_LENGTH = 0.75
 # Not cuDNN's, which builds a plan for each new shape, and nearly every call here has a new one.
-_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CUDA_KERNELS = {
+    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: cuda.math_sdp_enabled,
+}
 
 
 @torch.compiler.disable
-def plan_attention(sequence_ids: Tensor, lengths: Lengths | None, max_sequences: int) -> tuple[Pattern, Pattern]:
+def plan_attention(sequence_ids: Tensor, lengths: Lengths) -> tuple[Pattern, Pattern]:
     """The patterns of the layers that stay within a sequence and of the global layers."""
     rows, width = sequence_ids.shape
-    if lengths is None:
-        lengths = _read_lengths(sequence_ids)
     if len(lengths) != rows or any(sum(row) > width or min(row, default=0) < 1 for row in lengths):
         raise DataError(f"sequence_lengths must hold, for each of the {rows} rows, its sequences' numbers of tokens")
-    most = max(map(len, lengths))
-    if most > max_sequences:
-        raise DataError(
-            f"a row has {most} sequences, but this model has max_num_sequences={max_sequences}; use fewer homologs"
-        )
-    if most == 1:
+    if all(len(row) == 1 for row in lengths):
         pattern = WholeRows(sequence_ids, padded=any(row[0] < width for row in lengths))
         return pattern, pattern
     return OwnSequence(lengths, width, sequence_ids.device), OwnPrefix(lengths, width)
 
 
-def _read_lengths(sequence_ids: Tensor) -> list[list[int]]:
+@torch.compiler.disable
+def read_lengths(sequence_ids: Tensor) -> list[list[int]]:
+    """This waits for the device."""
     lengths = []
     for index, ids in enumerate(sequence_ids.cpu().numpy()):
         real = ids[: np.count_nonzero(ids >= 0)]
@@ -54,9 +54,15 @@ def _read_lengths(sequence_ids: Tensor) -> list[list[int]]:
     return lengths
 
 
+def without_cudnn() -> AbstractContextManager[object]:
+    """Kernels that the user has turned off stay off, and cuDNN's stays on if it is the only one."""
+    kernels = [kernel for kernel, is_enabled in _CUDA_KERNELS.items() if is_enabled()]
+    return sdpa_kernel(kernels) if kernels else nullcontext()
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
     heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+    with without_cudnn() if query.is_cuda else nullcontext():
         return scaled_dot_product_attention(*heads_first, attn_mask=key_mask).transpose(1, 2)
 
 

@@ -19,7 +19,7 @@ from accel_trainer.files import flush_to_disk, write_atomically
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1  # raise it when the arrays change, or how files are read
+_FORMAT = 2  # raise it when the arrays change, or how files are read
 _CONTENTS = "contents.json"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel_trainer.errors import ConfigError
+from accel_trainer.errors import ConfigError, DataError
 from accel_trainer.protein.rows import DataPrepConfig, Row, lay_out, row_from_ids, row_from_text
 from accel_trainer.protein.tokenizer import FIRST_RESIDUE, MASK, VOCAB
 from accel_trainer.seeding import derive_seed
@@ -53,6 +53,8 @@ class E1Collator:
         self._epoch_seed = derive_seed("mask", seed, epoch)
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
+        if isinstance(samples, str):
+            raise DataError("E1Collator takes a list of rows; put the one string in a list")
         rows = [self._row(sample, index) for index, sample in enumerate(samples)]
         arrays, lengths = lay_out(rows, self.data_prep_config.remove_X_tokens, self.pad_to_multiple_of or 1)
         for index, (tokens, _) in enumerate(rows):

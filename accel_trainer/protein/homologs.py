@@ -1,20 +1,24 @@
 """A dataset of rows of homologs and a query, drawn from alignments."""
 
+import logging
 from copy import copy
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from accel_trainer.errors import ConfigError, DataError
+from accel_trainer.errors import ConfigError
 from accel_trainer.protein.cache import CacheWriter, open_cache
-from accel_trainer.protein.reading import SequenceFile, has_alignment_ending, residues
+from accel_trainer.protein.reading import SequenceFile, residues
+from accel_trainer.protein.sources import files_in, open_files
 from accel_trainer.protein.store import SequenceStore, hold_out, write_sequences
-from accel_trainer.protein.text import UnknownFormatError
 from accel_trainer.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
 
 _GAP = ord("-")
 _NEIGHBOUR_IDENTITY = 0.8
+_MINUTES_OF_COMPARISONS = 3e11
 
 
 def identities(columns: np.ndarray, member: int) -> np.ndarray:
@@ -35,37 +39,19 @@ def count_neighbours(columns: np.ndarray) -> np.ndarray:
     return np.maximum(np.array(counts, np.int32), 1)
 
 
-def _write_family(writer: CacheWriter, path: Path, skip_invalid: bool) -> None:
-    file = SequenceFile(path, skip_invalid, aligned=True, warn=writer.warnings.append, on_bytes=writer.on_bytes)
+def _write_family(writer: CacheWriter, file: SequenceFile) -> None:
     entries = list(file)
     matches = np.frombuffer(b"".join(file.match_columns(entry.aligned) for entry in entries), np.uint8)
     columns = np.ascontiguousarray(matches.reshape(len(entries), -1).T)
+    if columns.size * len(entries) > _MINUTES_OF_COMPARISONS:
+        logger.warning(
+            "%s: weighting its %d members compares every pair, once, which takes minutes or more; to shorten that, "
+            "thin the alignment, as hhfilter does", file.path, len(entries),
+        )  # fmt: skip
     write_sequences(writer, [residues(entry) for entry in entries])
     writer.append("columns", columns)
     writer.append("shapes", np.array(columns.shape, np.int64))
     writer.append("neighbours", count_neighbours(columns))
-
-
-def _write_families(writer: CacheWriter, source: Path, files: list[Path], skip_invalid: bool) -> None:
-    others = []
-    for path in files:
-        try:
-            _write_family(writer, path, skip_invalid)
-        except UnknownFormatError:
-            if path == source or (has_alignment_ending(path) and not skip_invalid):
-                raise
-            others.append(path.name)
-    if len(others) == len(files):
-        raise DataError(f"{source} holds no alignment; put A3M, A2M or aligned FASTA files in it")
-    if others:
-        writer.warnings.append(f"{source}: left out {len(others)} file(s) that hold no alignment, such as {others[0]}")
-
-
-def _files_in(source: Path) -> list[Path]:
-    if not source.is_dir():
-        return [source]
-    visible = (path for path in source.rglob("*") if not any(part[0] == "." for part in path.relative_to(source).parts))
-    return sorted(path for path in visible if not path.is_dir())
 
 
 class _Family(NamedTuple):
@@ -101,11 +87,13 @@ class HomologDataset:
         if max_sequences < 1 or (queries_per_family is not None and queries_per_family < 1):
             raise ConfigError("max_sequences and queries_per_family must each be 1 or more")
         source = Path(path).expanduser()
-        files = _files_in(source)
-        options = ["families", skip_invalid]
-        cache = open_cache(
-            source, files, options, lambda to: _write_families(to, source, files, skip_invalid), cache_dir
-        )
+        files = files_in(source)
+
+        def build(writer: CacheWriter) -> None:
+            for file in open_files(source, files, writer, skip_invalid, None, aligned=True):
+                _write_family(writer, file)
+
+        cache = open_cache(source, files, ["families", skip_invalid], build, cache_dir)
         self._store = SequenceStore(cache, min(max_tokens, max_row_tokens), source.name)
         self._max_row_tokens, self._max_sequences = max_row_tokens, max_sequences
         self._identity_range, self._queries_per_family = (min_identity, max_identity), queries_per_family

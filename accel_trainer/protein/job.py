@@ -11,7 +11,7 @@ from accel_trainer.protein.collator import E1Collator
 from accel_trainer.protein.homologs import HomologDataset
 from accel_trainer.protein.model import E1ForMaskedLM
 from accel_trainer.protein.model_config import E1Config
-from accel_trainer.protein.reading import has_alignment_ending
+from accel_trainer.protein.reading import ALIGNMENT_ENDINGS, has_ending
 from accel_trainer.protein.rows import DataPrepConfig
 from accel_trainer.protein.sequences import SequenceDataset
 
@@ -72,16 +72,21 @@ class DatasetConfig:
         train, held_out = data.split(self.eval_share)
         if self.eval_share and not len(held_out):
             warn_once(f"{self.train} has only one distinct sequence, so nothing is held out; set dataset.eval")
+        elif len(held_out) > max(0.2, 2 * self.eval_share) * len(data):
+            warn_once(
+                f"{self.train}: {len(held_out):,} rows are held out and {len(train):,} trained on, since families and "
+                "duplicates stay together; to train on all, set dataset.eval or dataset.eval_share=0"
+            )
         return train, held_out if len(held_out) else None
 
     def _open(self, source: str | Path) -> ProteinDataset:
         path = Path(source).expanduser()
-        if self.homologs or (self.homologs is None and has_alignment_ending(path)) or path.is_dir():
+        if self.homologs or (self.homologs is None and (path.is_dir() or has_ending(path, ALIGNMENT_ENDINGS))):
             return HomologDataset(
                 path,
                 self.max_tokens,
                 max_row_tokens=self.max_row_tokens,
-                max_sequences=1 if self.homologs is False else self.max_sequences,
+                max_sequences=self.max_sequences,
                 min_identity=self.min_identity,
                 max_identity=self.max_identity,
                 queries_per_family=self.queries_per_family,

@@ -5,6 +5,7 @@ What is compiled is the work before attention and the work after it, which all l
 one flat list of tokens, so a batch's shape reaches them as a single number.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from accel_trainer.errors import CheckpointError
-from accel_trainer.protein.attention import Lengths, Pattern, plan_attention
+from accel_trainer.errors import CheckpointError, DataError
+from accel_trainer.protein.attention import Lengths, Pattern, plan_attention, read_lengths
 from accel_trainer.protein.model_config import ACTIVATIONS, E1Config
 from accel_trainer.protein.pretrained import find_pretrained, read_weights, write_weights
 from accel_trainer.protein.tokenizer import PAD
+
+logger = logging.getLogger(__name__)
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -144,6 +147,7 @@ class E1Encoder(nn.Module):
         self.embed_seq_id = nn.Embedding(config.max_num_sequences, config.hidden_size)
         self.layers = nn.ModuleList(E1Layer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self._limits_reported: set[str] = set()
 
     @torch.compiler.disable(recursive=False)
     def forward(
@@ -155,14 +159,36 @@ class E1Encoder(nn.Module):
         sequence_lengths: Lengths | None = None,
     ) -> Tensor:
         config = self.config
-        own_sequence, own_prefix = plan_attention(sequence_ids, sequence_lengths, config.max_num_sequences)
+        lengths = read_lengths(sequence_ids) if sequence_lengths is None else sequence_lengths
+        own_sequence, own_prefix = plan_attention(sequence_ids, lengths)
+        self._check_limits(lengths)
         hidden = self.embed_tokens(input_ids.flatten()) + self.embed_seq_id(sequence_ids.flatten().clamp(min=0))
         size, every = hidden.shape[-1] // config.num_attention_heads, config.global_attention_every_n_layers
         local = _rotation(within_seq_position_ids, config.rope_theta_within_seq, size, hidden), own_sequence
         overall = _rotation(global_position_ids, config.rope_theta_global, size, hidden), own_prefix
         for number, layer in enumerate(self.layers, start=1):
             hidden = layer(hidden, *(overall if every > 0 and number % every == 0 else local))
-        return self.norm(hidden).unflatten(0, input_ids.shape)
+        return self.norm(hidden.unflatten(0, input_ids.shape))
+
+    @torch.compiler.disable
+    def _check_limits(self, lengths: Lengths) -> None:
+        """A sequence's number needs an embedding. A position needs no table, so going past its limit only warns."""
+        if (most := max(map(len, lengths))) > self.config.max_num_sequences:
+            raise DataError(
+                f"a row has {most} sequences, but this model has max_num_sequences={self.config.max_num_sequences}; "
+                "use fewer homologs (dataset.max_sequences)"
+            )
+        for what, longest, key, setting in (
+            ("sequence", max(map(max, lengths)), "max_num_positions_within_seq", "max_tokens"),
+            ("row", max(map(sum, lengths)), "max_num_positions_global", "max_row_tokens"),
+        ):
+            if longest > (limit := getattr(self.config, key)) and key not in self._limits_reported:
+                self._limits_reported.add(key)
+                logger.warning(
+                    "A %s has %d tokens, more than this model's %s=%d. It is read whole, but pretrained weights may "
+                    "never have seen such positions; lower dataset.%s to stay within the limit.",
+                    what, longest, key, limit, setting,
+                )  # fmt: skip
 
 
 class E1ForMaskedLM(nn.Module):
@@ -214,7 +240,8 @@ class E1ForMaskedLM(nn.Module):
         embeddings = self.model(input_ids, within_seq_position_ids, global_position_ids, sequence_ids, sequence_lengths)
         flat_labels = None if labels is None else labels.flatten()
         loss, weight, logits = self._predict(embeddings.flatten(0, 1), flat_labels)
-        return E1Output(loss, weight, logits.unflatten(0, input_ids.shape), embeddings)
+        # No output is a view, since changing one in place would drop the hook that FSDP2 puts on it.
+        return E1Output(loss, weight, logits.unflatten(0, input_ids.shape).clone(), embeddings)
 
     def _predict(self, embeddings: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor]:
         logits = self.mlm_head(embeddings).float()

@@ -11,19 +11,23 @@ from typing import Any, NamedTuple
 from accel_trainer.errors import DataError
 from accel_trainer.protein import tables
 from accel_trainer.protein.fasta import FIRST_HEADER, GAPS, BadRecord, clean_sequence, split_records
-from accel_trainer.protein.text import UnknownFormatError, decode, read_blocks
+from accel_trainer.protein.text import decode, read_blocks
 
 logger = logging.getLogger(__name__)
 
+ALIGNMENT_ENDINGS = ".a3m", ".a2m"
 _INSERTIONS = ascii_lowercase.encode() + b"."
 _UPPER = bytes.maketrans(ascii_lowercase.encode(), ascii_lowercase.upper().encode())
 _ALIGNMENT_SIGNS = re.compile(rb"\A#(A3M|[\d,]+\t[\d,]+\n)|^>(ss_pred|ss_conf|ss_dssp|aa_dssp|sa_dssp)\b", re.MULTILINE)
-# Only in alignments: elsewhere a protein may well be called sa_12 or consensus.
-_ANNOTATION = re.compile(rb"\s*(ss_|aa_|sa_|(\S*_)?consensus(\s|$))", re.IGNORECASE)
+# Only in alignments: elsewhere a protein may well be called sa_12 or consensus. SA_0012 is a locus tag anywhere.
+_ANNOTATION = re.compile(rb"\s*(ss_|aa_|sa_|(?i:ss_(pred|conf|dssp)|[as]a_dssp|(\S*_)?consensus)(\s|$))")
 _MISSING_VALUES = {"NA", "NaN", "nan", "None", "null", "NULL"}
 # Words that a spreadsheet leaves in the sequence column. In upper case, most could be peptides.
 _LABELS = re.compile(r"(?i:(grand |sub)?total|sequence)|Sum|Mean|Average|Median|Count")
-_RECORDS_JUDGED_FOR_DNA = 200
+_THREE_LETTER_CODES = re.compile(
+    rb"(ALA|ARG|ASN|ASP|CYS|GLN|GLU|GLY|HIS|ILE|LEU|LYS|MET|PHE|PRO|SER|THR|TRP|TYR|VAL){4,}(TER|STOP)?"
+)
+_RECORDS_JUDGED = 200
 
 
 class Record(NamedTuple):
@@ -77,8 +81,8 @@ def residues(entry: Entry) -> bytes:
     return entry.aligned.translate(_UPPER, GAPS)
 
 
-def has_alignment_ending(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".a3m", ".a2m"))
+def has_ending(path: Path, endings: tuple[str, ...]) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(endings)
 
 
 def _text(entry: Entry) -> str:
@@ -118,13 +122,16 @@ class SequenceFile:
 
     def entries(self) -> Iterator[Entry]:
         entries = self._parse()
-        letters = others = 0
-        for _, entry in zip(range(_RECORDS_JUDGED_FOR_DNA), entries, strict=False):
+        letters = others = spelt_out = 0
+        for _, entry in zip(range(_RECORDS_JUDGED), entries, strict=False):
             sequence = residues(entry)
             letters, others = letters + len(sequence), others + len(sequence.translate(None, b"ACGTUN"))
+            spelt_out += bool(_THREE_LETTER_CODES.fullmatch(sequence))
             yield entry
         if letters >= 12 and others < 0.05 * letters:
             self._warn(f"{self.path} looks like DNA or RNA, but is read as protein; translate it first if it is")
+        if spelt_out:
+            self._warn(f"{self.path} seems to use three-letter codes, but each letter is read as a residue; convert it")
         yield from entries
 
     def match_columns(self, aligned: bytes) -> bytes:
@@ -158,17 +165,17 @@ class SequenceFile:
             self.table = table
             return self._table_entries(blocks, table)
         if not first.strip():
-            raise UnknownFormatError(f"{self.path} is empty")
+            raise DataError(f"{self.path} is empty")
         names = self._column or ", ".join(tables.SEQUENCE_COLUMNS[:4])
         table_too = "" if self._aligned else f", and no row names a sequence column ({names}; or set `column`)"
-        raise UnknownFormatError(f"{self.path}, line 1: no line starts with '>' as in FASTA or A3M{table_too}")
+        raise DataError(f"{self.path}, line 1: no line starts with '>' as in FASTA or A3M{table_too}")
 
     def _check_preamble(self, text: bytes) -> None:
         if orphan := re.search(rb"^[A-Z]{30,}$", text, re.MULTILINE):
             self.reject(text.count(b"\n", 0, orphan.start()) + 1, "", "a sequence stands above the first '>' line")
 
     def _fasta_entries(self, blocks: Iterable[bytes], looks_aligned: bool) -> Iterator[Entry]:
-        must_align = self._aligned or has_alignment_ending(self.path)
+        must_align = self._aligned or has_ending(self.path, ALIGNMENT_ENDINGS)
         annotated = must_align or looks_aligned
         width = None
         for line, header, body in split_records(blocks, self.path):
@@ -188,12 +195,19 @@ class SequenceFile:
             self._has_case = not aligned.islower()  # in a file that is all lower case, none of it marks insertions
         width = len(self.match_columns(aligned))
         if query_width not in (None, width) and (self._has_case or self._aligned):
-            raise BadRecord(f"the alignment is ragged, with {width} match columns here and {query_width} in the query")
+            cause = f"the alignment is ragged, with {width} match columns here and {query_width} in the query"
+            named = has_ending(self.path, ALIGNMENT_ENDINGS)
+            raise BadRecord(cause if named else f"{cause} (sequences that are not aligned need dataset.homologs=false)")
         return width
 
     def _table_entries(self, blocks: Iterable[bytes], table: tables.Header) -> Iterator[Entry]:
         id_column = next((name for name in tables.ID_COLUMNS if name in table.names), None)
         count = len(table.names)
+        if not self._column and (others := set(table.names) & set(tables.SEQUENCE_COLUMNS) - {table.sequence_column}):
+            self._warn(
+                f"{self.path}: sequences are read from the column {table.sequence_column!r}, not from "
+                f"{min(others)!r}; set `column` to choose"
+            )
         for number, (line, values) in enumerate(tables.split_rows(blocks, table, self.path), start=1):
             cells = dict(zip(table.names, values + [""] * count, strict=False))
             name = cells[id_column] if id_column else str(number)

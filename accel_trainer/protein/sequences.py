@@ -1,20 +1,22 @@
 """A dataset of single sequences."""
 
 from copy import copy
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from accel_trainer.protein.cache import CacheWriter, open_cache
-from accel_trainer.protein.reading import SequenceFile, residues
+from accel_trainer.protein.reading import residues
+from accel_trainer.protein.sources import files_in, open_files
 from accel_trainer.protein.store import SequenceStore, hold_out, write_sequences
 
 _RESIDUES_PER_WRITE = 2**21
 
 
 class SequenceDataset:
-    """The sequences of any file that `read_sequences` reads, as samples for `E1Collator`."""
+    """The sequences of any file that `read_sequences` reads, or of a folder of them, as samples for `E1Collator`."""
 
     def __init__(
         self,
@@ -26,12 +28,11 @@ class SequenceDataset:
         cache_dir: str | None = None,
     ) -> None:
         source = Path(path).expanduser()
+        files = files_in(source)
 
         def build(writer: CacheWriter) -> None:
             pending, size = [], 0
-            for entry in SequenceFile(
-                source, skip_invalid, column, warn=writer.warnings.append, on_bytes=writer.on_bytes
-            ):
+            for entry in chain.from_iterable(open_files(source, files, writer, skip_invalid, column, aligned=False)):
                 pending.append(residues(entry))
                 size += len(entry.aligned)
                 if size > _RESIDUES_PER_WRITE:
@@ -39,7 +40,7 @@ class SequenceDataset:
                     pending, size = [], 0
             write_sequences(writer, pending)
 
-        cache = open_cache(source, [source], ["sequences", skip_invalid, column], build, cache_dir)
+        cache = open_cache(source, files, ["sequences", skip_invalid, column], build, cache_dir)
         self._store = SequenceStore(cache, max_tokens, source.name)
         self._numbers = np.arange(len(self._store))
         self._seed = self._epoch = 0

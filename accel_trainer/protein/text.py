@@ -29,11 +29,10 @@ _OTHER_FORMATS = {
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"{\\rtf": "rich text",
+    b"# STOCKHOLM": "a Stockholm alignment",
+    b"CLUSTAL ": "a Clustal alignment",
+    b">P1;": "in PIR format, whose description lines would be read as residues",
 }
-
-
-class UnknownFormatError(DataError):
-    """The file holds no sequences in a format that we read."""
 
 
 def decode(text: bytes) -> str:
@@ -96,7 +95,7 @@ def _as_utf8(chunks: Iterator[bytes], path: Path) -> Iterator[bytes]:
     first = next(chunks, b"")
     for magic, kind in _OTHER_FORMATS.items():
         if first.startswith(magic):
-            raise UnknownFormatError(f"{path} is {kind}; save it as plain or gzipped FASTA, A3M, CSV or TSV")
+            raise DataError(f"{path} is {kind}; save it as plain or gzipped FASTA, A3M, CSV or TSV")
     marked = next((name for mark, name in _MARKS.items() if first.startswith(mark)), None)
     encoding = marked or _ZEROS.get("".join("x" if byte else "0" for byte in first[:4]))
     if encoding is None:

@@ -140,6 +140,28 @@ def test_whole_families_are_held_out(caplog):
     assert all(each <= train or each <= held for each in (set(map(ungapped, members)) for members in families))
 
 
+def test_a_search_tools_folder_gives_its_alignments_and_names_the_rest(caplog):
+    write_fasta("msa/a.a3m", family(3))
+    write_fasta("elsewhere/b.txt", family(4, seed=1))
+    Path("msa/linked").symlink_to("../elsewhere")
+    Path("msa/loop").symlink_to(".")
+    Path("msa/a.hhr").write_text("No 1\n>1abc_A\nProbab=99.9\n")
+    Path("msa/a.png").write_bytes(b"\x89PNG\n>\n\x01")
+    assert sorted(map(len, DatasetConfig("msa").build())) == [3, 4]
+    assert "left out 2 file(s)" in caplog.text and "rows are held out" in caplog.text
+    write_fasta("msa/broken.fasta", ["MK$"])
+    with pytest.raises(AccelTrainerError, match=r"broken\.fasta, line 2"):
+        HomologDataset("msa")
+
+
+def test_a_folder_of_unaligned_files():
+    write_fasta("data/a.fasta", ["MKV", "MKVLE"])
+    Path("data/b.csv").write_text("sequence\nEF\n")
+    with pytest.raises(AccelTrainerError, match=r"dataset\.homologs=false"):
+        DatasetConfig("data").build()
+    assert rows_of(DatasetConfig("data", homologs=False, eval_share=0).build()[0]) == [["MKV"], ["MKVLE"], ["EF"]]
+
+
 def test_one_alignment_is_enough_and_training_never_sees_its_held_out_members():
     train, held = DatasetConfig(str(write_fasta("a.a3m", family(80))), eval_share=0.2, queries_per_family=30).build()
     assert len(train) == 30 and max(map(len, rows_of(held))) == 16

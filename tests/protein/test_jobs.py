@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from accel_trainer import Callback
 from accel_trainer.protein import DatasetConfig, E1Collator, E1ForMaskedLM, E1Trainer
 from tests.protein.samples import AMINO_ACIDS, TINY, family, proteins, write_fasta
+from tests.support.fsdp import turn_on_fsdp2
 from tests.support.processes import ROOT, run_processes
 
 SMALL = "model.hidden_size=16", "log.trackers=[]", "log.every_steps=1", "schedule.warmup_steps=0"
@@ -45,7 +47,8 @@ def test_main_job_logs_one_curve_on_one_process_and_two(capsys):
         for key in "loss", "perplexity", "accuracy":
             assert curve(one, split, key)
             assert curve(two, split, key) == pytest.approx(curve(one, split, key), abs=1e-3)
-    assert (one / "checkpoints/checkpoint-6/model.safetensors").exists()
+    exported = dict(E1ForMaskedLM.from_pretrained(one / "export").state_dict())
+    torch.testing.assert_close(exported, load_file(one / "checkpoints/checkpoint-6/model.safetensors"), atol=0, rtol=0)
 
 
 class StopAt(Callback):
@@ -81,6 +84,35 @@ def test_fine_tuning_on_alignments_resumes_to_the_bit_and_exports():
     exported = E1ForMaskedLM.from_pretrained("export").state_dict()
     torch.testing.assert_close(exported, unbroken.unwrapped_model.state_dict(), atol=0, rtol=0)
     assert not torch.equal(exported["model.norm.weight"], load_file(TINY / "model.safetensors")["model.norm.weight"])
+
+
+def three_steps(folder, gradient_checkpointing=False):
+    model, rows = (
+        E1ForMaskedLM.from_pretrained(TINY),
+        [",".join(proteins(1 + seed % 3, seed=seed)) for seed in range(7)],
+    )
+    model.config.gradient_checkpointing = gradient_checkpointing
+    config = {"run": {"dir": folder}, "train": {"max_steps": 3}, "data": {"batch_size": 3}, "log": {"trackers": []}}
+    config["optimizer"] = {"target": "torch.optim.SGD", "params": {"lr": 0.1}}
+    trainer = E1Trainer(model, rows, rows[:3], config=config, collate_fn=E1Collator())
+    trainer.fit()
+    trainer.export(f"{folder}/export")
+    return trainer
+
+
+def sharded_runs():
+    turn_on_fsdp2()
+    warnings.filterwarnings("error", "FSDP2-wrapped module")
+    for folder, gradient_checkpointing in ("kept", False), ("recomputed", True):
+        layers = three_steps(folder, gradient_checkpointing).unwrapped_model.model.layers
+        assert all(hasattr(layer, "reshard") for layer in layers)
+
+
+def test_fsdp2_trains_as_one_process_does_with_and_without_gradient_checkpointing():
+    expected = dict(three_steps("plain").unwrapped_model.state_dict())
+    run_processes(sharded_runs)
+    for folder in "kept", "recomputed":
+        torch.testing.assert_close(dict(E1ForMaskedLM.from_pretrained(f"{folder}/export").state_dict()), expected)
 
 
 def rows_seen(source, folder):

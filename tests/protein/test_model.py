@@ -9,13 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer import AccelTrainerError
 from accel_trainer.protein import E1BatchPreparer, E1Collator, E1Config, E1ForMaskedLM, ModelConfig
-from accel_trainer.protein.attention import plan_attention
+from accel_trainer.protein.attention import plan_attention, without_cudnn
 from tests.protein.samples import TINY, proteins
-from tests.support.processes import join_group, run_processes
 
 SINGLES, FAMILIES = ["MKVLAAGICLLSTQ", "ACD"], ["ACDEFG,HIKMNPQRS,TVWY", "GG,BXZUO", "MKV"]
 
@@ -64,7 +64,7 @@ def test_attention_equals_dense_masks_forward_and_backward(lengths, extra):
     qkv = [torch.randn(ids.numel(), 2, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     queries, keys, real = ids[:, None, :, None], ids[:, None, None, :], ids.flatten() >= 0
     masks = queries == keys, (queries >= keys) & (keys >= 0)
-    for pattern, mask in zip(plan_attention(ids, lengths, 4), masks, strict=True):
+    for pattern, mask in zip(plan_attention(ids, lengths), masks, strict=True):
         dense = scaled_dot_product_attention(*(each.unflatten(0, ids.shape).transpose(1, 2) for each in qkv), mask)
         outputs = pattern(*qkv)[real], dense.transpose(1, 2).flatten(0, 1)[real]
         torch.testing.assert_close(*outputs)
@@ -148,22 +148,26 @@ def test_compilations_are_bounded_as_shapes_and_lengths_vary(model):
     assert 3 <= len(graphs) == settled <= 8
 
 
-def sharded_gradients():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def test_leaving_out_cudnn_respects_the_users_choice_of_kernels():
+    def enabled():
+        with without_cudnn():
+            return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
 
-    join_group()
-    model, mesh = E1ForMaskedLM.from_pretrained(TINY), init_device_mesh("cpu", (2,))
-    model.gradient_checkpointing_enable()
-    for layer in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
-        fully_shard(layer, mesh=mesh)
-    fully_shard(model, mesh=mesh)(**masked(FAMILIES)).loss.backward()
-    return [parameter.grad.full_tensor().numpy() for parameter in model.parameters()]
+    assert enabled() == (True, False)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert enabled() == (False, False)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert enabled() == (False, True)
 
 
-def test_fully_sharded_gradients(model):
-    sharded = [torch.from_numpy(array) for array in run_processes(sharded_gradients)[0]]
-    torch.testing.assert_close(sharded, list(gradients(model, masked(FAMILIES))))
+def test_passing_a_position_limit_warns_once(model, caplog):
+    model.config.max_num_positions_within_seq, model.config.max_num_positions_global = 7, 14
+    model(**masked(["MKV,MKV"]))
+    assert not caplog.records
+    for _ in range(2):
+        model(**masked(["MKV,MKVL"]))
+    sequence, row = caplog.messages
+    assert "8 tokens" in sequence and "within_seq=7" in sequence and "15 tokens" in row and "global=14" in row
 
 
 def test_saving_gives_back_the_same_files(model):

@@ -64,9 +64,9 @@ def test_repeated_and_empty_ids_are_kept():
 
 
 def test_annotation_names_mean_annotations_only_in_alignments():
-    content = ">Consensus\nMK\n>aa_dssp2\nMK\n>sa_1\nEF\n>q\nMK\n"
-    assert [record.id for record in read(content, "family.a3m")] == ["q"]
-    assert len(read(content, "proteins.fasta")) == 4
+    content = ">Consensus\nMK\n>aa_dssp2\nMK\n>sa_1\nEF\n>q\nMK\n>SA_0012\nMR\n"
+    assert [record.id for record in read(content, "family.a3m")] == ["q", "SA_0012"]
+    assert len(read(content, "proteins.fasta")) == 5
 
 
 def test_an_a3m_in_lower_case_is_not_ragged():
@@ -106,9 +106,10 @@ def test_bad_records_are_located_or_skipped_and_counted(name, content, message, 
         (b"sequence,Sequence\nMK,MK\n", "two columns"),
         (b'sequence,note\nMK,"open\nVL,x\n', "line 2: a quote is never closed"),
         (b"PK\x03\x04", "spreadsheet"),
+        (b">P1;CRAB\nALPHA CRYSTALLIN\nMDITIHN*\n", "PIR"),
         (gzip.compress(CLEAN.encode())[:-9], "gzip is damaged"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_unusable_files(content, message):
     with pytest.raises(DataError, match=message):
@@ -143,9 +144,17 @@ def test_records_and_line_numbers_across_blocks(newline, indent, monkeypatch):
         read(content + ">bad\nM$")
 
 
-def test_dna_gets_a_warning(caplog):
-    assert len(read(">gene\nATGGCGTACGTTAGCNNA\n")) == 1
-    assert "looks like DNA" in caplog.text
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (">gene\nATGGCGTACGTTAGCNNA\n", "looks like DNA"),
+        (">peptide\nMet-Lys-Val-Leu\n", "three-letter codes"),
+        ("sequence,mutated_sequence\nMK,MR\n", "not from 'mutated_sequence'"),
+    ],
+)
+def test_a_likely_misreading_gets_a_warning(content, warning, caplog):
+    assert len(read(content)) == 1
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(
