@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="accel-trainer",
         description="Find, compare, verify and share training runs.",
-        epilog="RUN is a run's number, its folder, or latest.",
+        epilog="RUN is a run's number, name or folder, or latest.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         options.set_defaults(command=command)
         if run:
-            options.add_argument("run", metavar="RUN", help="a run's number, its folder, or latest")
+            options.add_argument("run", metavar="RUN", help="a run's number, name or folder, or latest")
         if command is not _login:
             options.add_argument("--root", help="where the numbered runs are (default: $OUTPUT_DIR, else ./logs)")
         if data:
@@ -88,6 +88,8 @@ def _runs(arguments: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     """print a run's settings, curves and checkpoints"""
+    from rich.filesize import decimal
+
     from accel_trainer.runs.details import describe_run
     from accel_trainer.tracking.curves import sparkline
 
@@ -97,15 +99,18 @@ def _show(arguments: argparse.Namespace) -> None:
         return
     facts = ["path", "experiment_id", "state", "step", "best_metric", "best_step"]
     _print_table(["run", run["name"]], [[fact, run[fact]] for fact in facts])
-    print()
-    _print_table(["setting", "value"], [[key, _setting(value)] for key, value in run["settings"].items()])
-    print()
-    curves = [(name, curve["values"]) for name, curve in run["curves"].items()]
-    rows = [[name, values[0], sparkline(values, _CURVE_WIDTH), values[-1]] for name, values in curves]
-    _print_table(["metric", "first", "curve", "last"], rows)
-    print()
-    rows = [[Path(each["path"]).name, each["bytes"] / 1e6, "best" * each["best"]] for each in run["checkpoints"]]
-    _print_table(["checkpoint", "MB", ""], rows)
+    settings = [[key, _setting(value)] for key, value in run["settings"].items()]
+    series = {name: curve["values"] for name, curve in run["curves"].items()}
+    curves = [[name, values[0], sparkline(values, _CURVE_WIDTH), values[-1]] for name, values in series.items()]
+    saved = [[Path(each["path"]).name, decimal(each["bytes"]), "best" * each["best"]] for each in run["checkpoints"]]
+    for header, rows in [
+        (["setting", "value"], settings),
+        (["metric", "first", "curve", "last"], curves),
+        (["checkpoint", "size", ""], saved),
+    ]:
+        if rows:
+            print()
+            _print_table(header, rows)
 
 
 def _compare(arguments: argparse.Namespace) -> None:

@@ -52,7 +52,7 @@ def test_show(cli):
     table = rows(cli("show", "1"))
     assert ["optimizer.params.lr", "0.1"] in table
     assert ["loss/eval", "3", "█▁▅", "2"] in table
-    assert [row[0] for row in table if row[-1:] == ["best"] and len(row) == 3] == ["checkpoint-2"]
+    assert [row[0] for row in table if row[-2:] == ["kB", "best"]] == ["checkpoint-2"]
     run = cli("show", "latest", "--json")
     assert (run["name"], run["curves"]) == ("b", {"loss/eval": {"steps": [1], "values": [4.0]}})
 
@@ -62,6 +62,12 @@ def test_compare(cli):
     assert comparison["settings"] == {"optimizer.params.lr": [0.1, 0.2]}
     assert comparison["results"]["loss/eval"] == [2.0, 4.0]
     assert ["best_metric", "1", "4"] in rows(cli("compare", "1", "2"))
+
+
+def test_a_run_is_found_by_its_name_unless_another_has_it(cli):
+    assert cli("show", "b", "--json")["number"] == 2
+    make_run("run.name=b", metrics=())
+    assert "0002_b or 0003_b" in cli("show", "b", status=1)
 
 
 def test_verify_notices_one_flipped_byte(cli):

@@ -72,20 +72,22 @@ def make_numbered_run(root: Path, name: str) -> Path:
 
 
 def find_run(reference: str | int | Path, root: Path) -> Path:
-    """The path that a number, a path, the name of a folder under `root`, or "latest" (the newest run) stands for."""
+    """The path that a number, "latest" (the newest run), a path, or a run's name under `root` stands for."""
     text, runs = str(reference), numbered_runs(root)
-    if isinstance(reference, Path) or not (text.isdecimal() or text == "latest"):
-        for path in (absolute(text), root / text):
-            if path.exists():
-                return path
-        raise RunError(f"{absolute(text)} does not exist; {_listing(root)}")
-    found = [
-        path for number, path in (runs[-1:] if text == "latest" else runs) if text == "latest" or number == int(text)
-    ]
+    is_path = isinstance(reference, Path)
+    missing = f"there is no run {text}"
+    if text == "latest" and not is_path:
+        found = [path for _, path in runs[-1:]]
+    elif text.isdecimal() and not is_path:
+        found = [path for number, path in runs if number == int(text)]
+    else:
+        found = [path for path in (absolute(text), root / text) if path.exists()][:1]
+        found = found or [path for _, path in runs if number_and_name(path)[1] == text]
+        missing = f"{absolute(text)} does not exist"
     if not found:
-        raise RunError(f"there is no run {text}; {_listing(root)}")
+        raise RunError(f"{missing}; {_listing(root)}")
     if len(found) > 1:
-        raise RunError(f"{' and '.join(map(str, found))} share a number; give the path")
+        raise RunError(f"{text} could be {' or '.join(path.name for path in found[-_MOST_LISTED:])}; give one of these")
     return found[0]
 
 

@@ -29,6 +29,7 @@ from accel_trainer.runs.summary import read_json
 logger = logging.getLogger(__name__)
 
 VISIBILITY_TIMEOUT = 60.0  # NFS may cache a folder's entries for this long
+_OVERWRITTEN = ("config.yaml", "environment.json", "status.json", "metrics.jsonl", "tensorboard/events.out.*")
 
 
 class Run:
@@ -148,8 +149,11 @@ def _make_folder(start: Start, config: TrainerConfig, launchers: list[str | None
             folder = catalog.make_numbered_run(root, config.run.name)
             restarts.mark(folder, launchers)
         return folder
-    if (start.folder / "config.yaml").exists() and not catalog.is_run(start.folder):
-        raise ConfigError(f"run.dir {start.folder} is no run, and its config.yaml would be overwritten; choose another")
+    at_risk = [path.name for pattern in _OVERWRITTEN for path in start.folder.glob(pattern)]
+    if at_risk and not ((start.folder / ".lock").exists() or catalog.has_progress(start.folder)):
+        raise ConfigError(
+            f"run.dir {start.folder} is no run, and its {at_risk[0]} would be overwritten; choose another"
+        )
     with _writing(start.folder):
         start.folder.mkdir(parents=True, exist_ok=True)
     return start.folder

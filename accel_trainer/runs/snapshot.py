@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tarfile
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,16 +58,32 @@ def project_root(script: Path | None) -> Path:
 def save_snapshot(run: Path, project: Path, script: Path | None, exclude: Sequence[str], secrets: set[str]) -> str:
     """The name of the archive in `run` that holds the present code. Earlier code keeps its own archive."""
     archive = _pack(project, script, exclude, secrets)
+    previous = b""
     for number in itertools.count(1):
         path = run / ("code.tar.gz" if number == 1 else f"code-{number}.tar.gz")
         if not path.exists():
             write_atomically(path, archive)
-            if number > 1:
-                logger.warning("The code has changed since this run began; the new code is in %s", path.name)
+            if previous:
+                logger.warning(
+                    "The code has changed (%s); the new code is in %s", _changes(previous, archive), path.name
+                )
             break
-        if path.read_bytes() == archive:
+        if (previous := path.read_bytes()) == archive:
             break
     return path.name
+
+
+def _changes(before: bytes, after: bytes) -> str:
+    try:
+        names = sorted({name for name, _ in _contents(before) ^ _contents(after)})
+    except (tarfile.TarError, EOFError, OSError, zlib.error):
+        return "the earlier snapshot is damaged"
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "") or "no file's content"
+
+
+def _contents(packed: bytes) -> set[tuple[str, bytes]]:
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        return {(member.name, file.read()) for member in archive if (file := archive.extractfile(member))}
 
 
 def _pack(project: Path, script: Path | None, exclude: Sequence[str], secrets: set[str]) -> bytes:

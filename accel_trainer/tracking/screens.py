@@ -91,9 +91,10 @@ class Terminal(Screen, RenderHook):
         console.push_render_hook(self)
 
     def process_renderables(self, renderables: list[ConsoleRenderable]) -> list[ConsoleRenderable]:
-        lines = self._lines
+        if not (lines := self._lines):
+            return [_ERASE_DOWN, *renderables]
         view = Segments([segment for line in lines for segment in (Segment.line(), *line)])
-        return [_ERASE_DOWN, *renderables, *([view, Control.move_to_column(0, -len(lines))] if lines else [])]
+        return [_ERASE_DOWN, *renderables, view, Control.move_to_column(0, -len(lines))]
 
     def show(self, content: RenderableType) -> None:
         self._console.print(content, soft_wrap=isinstance(content, str))

@@ -123,7 +123,7 @@ class RunTracking:
         rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
         title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
         # Where there is no live view, the records' own lines have just given the numbers.
-        line = f"{title}; {standing}" if standing else title
+        line = title + (f" ({standing})" if standing else "")
         self._output.say(summary(title, ["metric", *results], rows, standing), plain=line)
         self._background.check()
 

@@ -44,10 +44,12 @@ def test_a_folder_that_cannot_be_made_is_named():
         opened("run.root=taken")
 
 
-def test_the_users_own_config_file_is_not_overwritten():
-    Path("config.yaml").write_text("seed: 1  # mine")
-    with pytest.raises(ConfigError, match="would be overwritten"):
-        opened("run.dir=.", "config=config.yaml")
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "tensorboard/events.out.tfevents.1"])
+def test_the_users_own_files_are_not_overwritten(name):
+    Path("tensorboard").mkdir()
+    Path(name).write_text("mine")
+    with pytest.raises(ConfigError, match=f"{Path(name).name} would be overwritten"):
+        opened("run.dir=.")
 
 
 def hold():

@@ -38,7 +38,7 @@ def test_it_holds_the_source_and_nothing_else():
     assert set(archived(run.dir / "code.tar.gz")) == {*kept, "pyproject.toml", "scripts/train.py"}
 
 
-def test_changed_code_keeps_both_snapshots():
+def test_changed_code_keeps_both_snapshots(caplog):
     make_run("run.dir=job"), make_run("run.dir=job")
     assert not Path("job/code-2.tar.gz").exists()
     write({"scripts/train.py": "print(2)"})
@@ -46,6 +46,7 @@ def test_changed_code_keeps_both_snapshots():
     assert archived("job/code.tar.gz")["scripts/train.py"] == "print(1)"
     assert archived("job/code-2.tar.gz")["scripts/train.py"] == "print(2)"
     assert json.loads(Path("job/environment.json").read_text())["code"] == "code-2.tar.gz"
+    assert "The code has changed (scripts/train.py)" in caplog.text
 
 
 def test_files_over_the_limits_are_left_out_and_named(monkeypatch, caplog):
