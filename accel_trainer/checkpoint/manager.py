@@ -3,6 +3,7 @@
 import atexit
 import operator
 import os
+import reprlib
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,7 +22,7 @@ from accel_trainer.checkpoint.frozen import FrozenBase
 from accel_trainer.checkpoint.generators import Generators
 from accel_trainer.checkpoint.manifest import FORMAT, DamagedError
 from accel_trainer.checkpoint.objects import Snapshot, capture, restore
-from accel_trainer.checkpoint.pretrained import Packaging, describe
+from accel_trainer.checkpoint.pretrained import Packaging, describe, warn_of_weights_beside_adapter
 from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
 from accel_trainer.checkpoint.retention import Standings, steps_to_keep
 from accel_trainer.checkpoint.staging import HostBuffers, wait_for_devices
@@ -94,7 +96,7 @@ class Checkpoints:
 
     def record(self, step: int, metric: SupportsFloat) -> bool:
         """Count one evaluation, with the main process's value. True if it is a new best."""
-        step, value = _as_step(step), distributed.on_main(lambda: float(metric))
+        step, value = _as_step(step), distributed.on_main(lambda: _as_metric(metric))
         self._meet_folder(step)
         if self._last_recorded != (step, repr(value)):  # `save` may repeat what `record` was told
             self._last_recorded = step, repr(value)
@@ -201,7 +203,9 @@ class Checkpoints:
         snapshot = capture(objects, self._base)
         model = main_module([name for name, item in objects.items() if isinstance(item, nn.Module)])
         if model is not None:
-            self._packaging = self._packaging or describe(objects[model])
+            if self._packaging is None:
+                self._packaging = describe(objects[model])
+                warn_of_weights_beside_adapter(objects[model], self._packaging)
             snapshot.entries[model] |= {"omit": self._packaging.omit, "adapter": self._packaging.adapter}
             snapshot.texts = self._packaging.texts
         return snapshot
@@ -220,7 +224,12 @@ class Checkpoints:
 
     def _standings_at(self, step: int) -> Standings:
         if later := self._own_checkpoints(range(step + 1, sys.maxsize)):
-            logger.warning('saving step %d, but "latest" still means %s; move that away if unwanted', step, later[-1])
+            logger.warning(
+                'saving step %d, but "latest" still means %s, which also tells other programs the "best"; '
+                "move the later checkpoints away if they are unwanted",
+                step,
+                later[-1],
+            )
         return self._standings.limited_to({*self.steps, step})
 
     def _prepare(self, step: int, objects: Mapping[str, Any], path: Path, draft: Path) -> Save:
@@ -264,6 +273,8 @@ class Checkpoints:
         atexit.unregister(self._report_unseen_error)
 
     def _locate(self, checkpoint: str | int | os.PathLike[str]) -> tuple[Path, str | int]:
+        if checkpoint == "best" and self.best_step is not None and self.best_step in self.steps:
+            return self.folder, self.best_step  # after going back to an earlier step, the newest on disk is out of date
         if isinstance(checkpoint, str) and (checkpoint in ("latest", "best") or checkpoint.isdecimal()):
             return self.folder, checkpoint
         if isinstance(checkpoint, str | os.PathLike):
@@ -318,8 +329,15 @@ class Checkpoints:
 
 def _as_step(step: int) -> int:
     if not hasattr(step, "__index__") or step < 0:
-        raise CheckpointError(f"a step is a whole number from 0 up, not {step!r}.")
+        raise CheckpointError(f"a step is a whole number from 0 up, not {reprlib.repr(step)}.")
     return operator.index(step)
+
+
+def _as_metric(metric: Any) -> float:
+    try:
+        return float(metric.detach() if isinstance(metric, torch.Tensor) else metric)
+    except (TypeError, ValueError, RuntimeError):
+        raise CheckpointError(f"a metric is one number, not {reprlib.repr(metric)}.") from None
 
 
 def _validate(keep_last: int, keep_best: int, mode: str, patience: int | None, min_delta: float) -> None:

@@ -53,7 +53,7 @@ class _Source:
 
 
 def load_into(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, nn.Module],
     local_path: str | os.PathLike[str],
     checkpoint: str | int = "best",
     strict: bool = True,
@@ -61,6 +61,7 @@ def load_into(
     rename: Mapping[str, str] | None = None,
 ) -> LoadReport:
     """Load from a run, checkpoint or export folder, or a .safetensors file. A refused load changes nothing."""
+    model = model if isinstance(model, nn.Module) else nn.ModuleDict(model)  # as the Trainer stores several
     source, view = _open(Path(local_path).expanduser(), checkpoint, model), ModuleView(model)
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     stored_names = _renamed([*source.shapes, *source.frozen], rename or {})

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import json
-import logging
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +10,10 @@ from typing import Any
 
 import torch
 
-from accel_trainer.checkpoint.names import ModuleView, unwrap
+from accel_trainer import distributed
+from accel_trainer.checkpoint.names import ModuleView, some_of, unwrap
 
-logger = logging.getLogger(__name__)
+logger = distributed.main_logger(__name__)
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -41,6 +41,17 @@ def describe(model: Any) -> Packaging:
     except Exception as error:  # the checkpoint resumes all the same
         logger.warning("checkpoints will export as bare weights unless the model is at hand: %r", error)
         return Packaging()
+
+
+def warn_of_weights_beside_adapter(model: Any, packaging: Packaging) -> None:
+    if packaging.adapter is not None:
+        parameters = ModuleView(model).parameters
+        exported = {id(parameters.get(name)) for name in packaging.adapter.values()}
+        if others := [name for name, p in parameters.items() if p.requires_grad and id(p) not in exported]:
+            logger.warning(
+                "an exported or pushed adapter can lack what is trained beside it: %s; list those in modules_to_save",
+                some_of(others),
+            )
 
 
 def _describe_whole(model: Any) -> Packaging:

@@ -14,7 +14,7 @@ from typing import Any
 from accel_trainer.checkpoint import store
 from accel_trainer.config.schema import HubConfig
 from accel_trainer.config.trees import flatten
-from accel_trainer.errors import ConfigError, HubError
+from accel_trainer.errors import CheckpointError, ConfigError, HubError
 from accel_trainer.hub.auth import open_for_writing
 from accel_trainer.hub.card import licence_note, published_e1_base
 from accel_trainer.hub.network import LIMITS, with_retries
@@ -74,6 +74,8 @@ class Publisher:
                 raise self._outcome
         except Exception as error:
             self.close()
+            if isinstance(error, CheckpointError):  # the same push would fail again
+                raise HubError(f"nothing was pushed to {self._repo_id}: {error}") from error
             raise HubError(
                 f"{error}. The local files are safe in {self._run_dir}. To push them, run: {self._retry_command()}"
             ) from error

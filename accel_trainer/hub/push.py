@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from accel_trainer.checkpoint import store
-from accel_trainer.checkpoint.manifest import MANIFEST
-from accel_trainer.errors import CheckpointError
+from accel_trainer.checkpoint.manifest import MANIFEST, DamagedError
 from accel_trainer.hub.card import licence_note, write_card
 from accel_trainer.hub.privacy import portable_config, shorten_model_paths
 from accel_trainer.hub.record import CONFIG_FILE, RECORD_FILE, Record, Resumable, Revision, Weights
@@ -162,7 +161,7 @@ class Push:
 
 def _make_ready(held: _Held) -> None:
     if problems := store.verify(held.path):
-        raise CheckpointError(f"{held.path.name} is damaged, so it is not pushed: {'; '.join(problems)}")
+        raise DamagedError(Path(held.path.name), problems)
     shorten_model_paths(held.path)
 
 

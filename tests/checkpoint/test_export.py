@@ -73,7 +73,7 @@ def test_a_transformers_model_loads_with_from_pretrained_and_the_live_one_is_unc
 
 @with_and_without_model
 @pytest.mark.parametrize("save_frozen", [True, False])
-def test_lora_exports_its_adapter(at_hand, save_frozen):
+def test_lora_exports_its_adapter(at_hand, save_frozen, caplog):
     from peft import LoraConfig, PeftModel, get_peft_model
 
     def lora():
@@ -90,6 +90,10 @@ def test_lora_exports_its_adapter(at_hand, save_frozen):
     fresh = lora()
     load_into(fresh, folder)
     assert_same(fresh(TOKENS).logits, expected)
+    assert "beside it" not in caplog.text
+    fresh.get_input_embeddings().requires_grad_(True)
+    save_one({"model": fresh}, "other")
+    assert "beside it: base_model.model.transformer.wte.weight" in caplog.text
 
 
 def test_a_prompt_is_exported_from_the_checkpoint_and_not_the_live_model():

@@ -149,3 +149,9 @@ def test_a_step_cannot_be_chosen_from_one_set_of_weights():
     folder = export_checkpoint(save_steps({1: None}).path_of(), "one")
     with pytest.raises(CheckpointError, match="no checkpoint 5"):
         load_into(network(), folder, 5)
+
+
+def test_a_dict_of_models_loads_as_the_trainer_stores_it():
+    saved, models = nn.ModuleDict({"a": network(1), "b": network(2)}), {"a": network(), "b": network()}
+    load_into(models, save_one({"model": saved}))
+    assert_same(models["b"].state_dict(), saved["b"].state_dict())

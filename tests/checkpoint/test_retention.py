@@ -161,3 +161,18 @@ def test_a_neighbour_from_another_run_is_not_taken_for_the_best(caplog):
 def test_a_wrong_setting_is_named(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         Checkpoints("c", **wrong)
+
+
+def test_the_best_follows_a_loop_that_went_back_to_an_earlier_step():
+    checkpoints, objects = save_steps({1: 0.3, 2: 0.1, 3: 0.2, 4: 0.2}, keep_last=1), stamped(0)
+    checkpoints.save(checkpoints.load(objects, "best") + 1, stamped(30), 0.05)
+    assert (checkpoints.load(objects, "best"), stamp_of(objects)) == (3, 30)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_metric_is_one_number_and_may_be_a_loss():
+    checkpoints = Checkpoints("c")
+    assert checkpoints.record(1, torch.ones((), requires_grad=True))
+    for wrong in ({"loss": 1.0}, torch.ones(2)):
+        with pytest.raises(CheckpointError, match="one number"):
+            checkpoints.record(2, wrong)

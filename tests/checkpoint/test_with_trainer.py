@@ -10,12 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from accel_trainer import Callback, Trainer, load_weights
+from accel_trainer import Trainer, load_weights
 from accel_trainer.checkpoint.store import list_checkpoints, verify
 from accel_trainer.errors import AccelTrainerError, CheckpointError
 from tests.checkpoint.parts import assert_same, flip_byte, network
 from tests.checkpoint.test_export import Mixed
 from tests.support.processes import run_processes
+from tests.support.toys import At
 
 DATA = list(torch.linspace(-1, 1, 30).reshape(10, 3))
 
@@ -38,15 +39,6 @@ def build(folder="run", steps=6, losses=None, callbacks=(), **sections):
     trainer = Scripted(network(), DATA, DATA if losses else None, config=config, callbacks=callbacks)
     trainer.losses = losses
     return trainer
-
-
-class AtStep(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, trainer):
-        if trainer.state.step == self.step:
-            self.action(trainer)
 
 
 def test_a_damaged_checkpoint_is_trained_again_to_the_same_bits():
@@ -87,7 +79,7 @@ def test_a_full_disk_ends_the_run_with_its_cause(monkeypatch):
 
 def test_the_best_is_the_weights_that_were_evaluated_and_survives_a_move():
     seen = {}
-    note = AtStep(4, lambda trainer: seen.update(copy.deepcopy(trainer.unwrapped_model.state_dict())))
+    note = At(4, action=lambda trainer: seen.update(copy.deepcopy(trainer.unwrapped_model.state_dict())))
     losses = {step: abs(step - 4.0) for step in range(13)}
     rotation = {"every_steps": 3, "keep_last": 1, "keep_best": 1}
     build(steps=10, losses=losses, callbacks=[note], eval={"every_steps": 2}, checkpoint=rotation).fit()
@@ -110,7 +102,7 @@ def test_an_evaluation_of_nan_is_nan_and_never_best(mode, best):
 
 def _train_export_and_train_on():
     config = {"run": {"dir": "run"}, "train": {"max_steps": 3}, "data": {"batch_size": 4}, "log": {"trackers": []}}
-    export = AtStep(1, lambda trainer: trainer.export("export", "latest", dtype="bf16"))
+    export = At(1, action=lambda trainer: trainer.export("export", "latest", dtype="bf16"))
     trainer = Scripted(Mixed(width=3), DATA, config=config, callbacks=[export])
     trainer.fit()
     return trainer.unwrapped_model.state_dict()

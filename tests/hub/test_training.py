@@ -9,12 +9,13 @@ import pytest
 import torch
 import yaml
 
-from accel_trainer import Callback, Trainer, TrainerConfig, cli, load_config
+from accel_trainer import Trainer, TrainerConfig, cli, load_config
 from accel_trainer.errors import ConfigError, HubError
 from accel_trainer.hub.network import LIMITS
 from tests.hub.runs import REPO, Gate, answer, checkpoints_in
 from tests.support.hub_server import READ_TOKEN, WRITE_TOKEN
 from tests.support.processes import run_processes
+from tests.support.toys import At
 
 SOURCE = f"hf://{REPO}"
 PUSHING = {"repo_id": REPO, "push": "checkpoints"}
@@ -23,15 +24,6 @@ PUSHING = {"repo_id": REPO, "push": "checkpoints"}
 class Regressor(Trainer):
     def compute_loss(self, batch):
         return (self.model(batch["x"]) - batch["y"]).square().mean()
-
-
-class AtStep(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, trainer):
-        if trainer.state.step == self.step:
-            self.action(trainer)
 
 
 def settings(**more):
@@ -54,7 +46,7 @@ def weights(trainer):
 def unbroken_then_stopped_and_pushed():
     unbroken = make(settings())
     unbroken.fit()
-    make(settings(hub=PUSHING), AtStep(5, Trainer.request_stop)).fit()
+    make(settings(hub=PUSHING), At(5)).fit()
     return weights(unbroken)
 
 
@@ -80,7 +72,7 @@ def test_a_run_resumes_from_the_hub_on_an_empty_machine_to_the_same_bits(hub, co
 def outcome_of_fit():
     steps = []
     try:
-        make(settings(hub=PUSHING), AtStep(1, steps.append)).fit()
+        make(settings(hub=PUSHING), At(1, action=steps.append)).fit()
     except HubError as error:
         return len(steps), str(error)
 
@@ -101,7 +93,7 @@ def test_training_goes_on_while_the_hub_hangs(hub):
         commits_at_the_end.append(len(hub.repos[REPO].commits))
         stall.open()
 
-    make(settings(hub=PUSHING), AtStep(8, at_the_end)).fit()
+    make(settings(hub=PUSHING), At(8, action=at_the_end)).fit()
     assert commits_at_the_end == [1]
     assert checkpoints_in(hub.repos[REPO].files) == ["checkpoint-8"]
 
