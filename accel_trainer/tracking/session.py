@@ -123,7 +123,8 @@ class RunTracking:
         rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
         title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
         # Where there is no live view, the records' own lines have just given the numbers.
-        line = title + (f" ({standing})" if standing else "")
+        news = standing.partition(", ")[2] if best_step == step else standing
+        line = f"{title}; {news}" if news else title
         self._output.say(summary(title, ["metric", *results], rows, standing), plain=line)
         self._background.check()
 
