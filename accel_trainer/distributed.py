@@ -6,6 +6,7 @@ Agreement goes through gloo even on GPUs: reading the result of an NCCL collecti
 import logging
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -67,6 +68,12 @@ def _host_group() -> Any:
     return _host_group_beside(dist.group.WORLD)
 
 
+@lru_cache(maxsize=1)
+def _patient_group_beside(world: Any) -> Any:
+    """The main process may upload or export for longer than gloo's half hour. Its death still ends the wait at once."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
 def barrier() -> None:
     if has_group():
         dist.barrier(_host_group())
@@ -83,10 +90,14 @@ def maximum(values: list[int]) -> list[int]:
 
 def gather(value: T) -> list[T]:
     """Every process's host-side value, in rank order, on every process."""
-    if not has_group():
+    return _gather(value, _host_group() if has_group() else None)
+
+
+def _gather(value: T, group: Any) -> list[T]:
+    if group is None:
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, _host_group())
+    dist.all_gather_object(values, value, group)
     return values
 
 
@@ -98,12 +109,16 @@ def is_unanimous(value: object) -> bool:
 
 def on_all(work: Callable[[], T]) -> list[T]:
     """Run `work` on every process and gather the results. If it fails on one, it raises on all."""
+    return _on_all(work, _host_group() if has_group() else None)
+
+
+def _on_all(work: Callable[[], T], group: Any) -> list[T]:
     try:
         result = work()
     except Exception as error:
-        gather((None, error if isinstance(error, AccelTrainerError) else _failed_elsewhere(error)))
+        _gather((None, error if isinstance(error, AccelTrainerError) else _failed_elsewhere(error)), group)
         raise
-    outcomes: list[tuple[T, Exception | None]] = gather((result, None))
+    outcomes: list[tuple[T, Exception | None]] = _gather((result, None), group)
     for _, failure in outcomes:
         if failure is not None:
             raise failure
@@ -112,7 +127,9 @@ def on_all(work: Callable[[], T]) -> list[T]:
 
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on the main process alone. Every process gets its result, or its error."""
-    results: list[Any] = on_all(work if is_main() or not has_group() else lambda: None)
+    if not has_group():
+        return work()
+    results: list[Any] = _on_all(work if is_main() else lambda: None, _patient_group_beside(dist.group.WORLD))
     return results[0]
 
 

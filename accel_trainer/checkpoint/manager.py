@@ -6,7 +6,7 @@ import os
 import reprlib
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -35,7 +35,7 @@ _RANDOM_STATE = "random_state"
 
 
 class Checkpoints:
-    """The checkpoints in one folder. With several processes, all of them make every call except `poll` and `close`.
+    """The checkpoints in one folder. With several processes, all of them make every call.
 
     `objects` is a dict of named modules, optimizers and anything else with `state_dict` and `load_state_dict`.
     """
@@ -56,8 +56,6 @@ class Checkpoints:
         _validate(keep_last, keep_best, mode, patience, min_delta)
         self.folder = Path(folder).expanduser().absolute()
         self.keep_last, self.keep_best, self.patience, self.min_delta = keep_last, keep_best, patience, min_delta
-        # Called on the main process's writer thread, once a checkpoint has its name and before any is rotated out.
-        self.on_written: Callable[[Path], None] | None = None
         self._standings = Standings(mode)
         self._last_recorded: tuple[int, str] | None = None
         self._knows_folder = False
@@ -66,7 +64,6 @@ class Checkpoints:
         self._random_state = random_state
         self._packaging: Packaging | None = None
         self._save: Save | None = None
-        self._written: list[Path] = []
 
     @property
     def steps(self) -> list[int]:
@@ -103,10 +100,6 @@ class Checkpoints:
             self._standings = self._standings.after(step, value, self.min_delta)
         return self._standings.since_best == 0
 
-    def forget_best(self) -> None:
-        """Start best and patience anew, as when the metric means something else from now on."""
-        self._standings, self._last_recorded, self._knows_folder = Standings(self._standings.mode), None, True
-
     def check(self, objects: Mapping[str, Any]) -> None:
         """Raise now for state that `save` could not store."""
         objects = self._with_generators(objects)
@@ -126,7 +119,7 @@ class Checkpoints:
         self._save = prepared[0]
         # Not a daemon: a program that ends without `wait` still finishes its checkpoint.
         threading.Thread(target=self._save.run, name="checkpoint-writer", daemon=False).start()
-        atexit.register(self._report_unseen_error)
+        atexit.register(self._save.log_error)
         if self._buffers is None:
             self.wait()
         return path
@@ -145,33 +138,10 @@ class Checkpoints:
         if any(errors):
             save.abandoned.set()
         save.done.wait()
-        save.whole, last_error = distributed.gather((save.whole, save.error))[0]
-        self._announce(save)
-        self._forget_save()
+        last_error = distributed.gather(save.error)[0]
+        self._forget(save)
         if error := next(filter(None, [*errors, last_error]), None):
             raise error
-
-    def close(self) -> None:
-        """`wait` for a process that is failing, and can no longer meet the others. Not collective, and never raises."""
-        if self._save is not None:
-            self._save.last_chance.set()
-            self._save.done.wait()
-            self._report_unseen_error()
-            self._forget_save()
-
-    def poll(self) -> list[Path]:
-        """The checkpoints that became whole since the last call; raises if the writer failed. Not collective.
-
-        The main process learns of a checkpoint at once, and the others in the next `save` or `wait`.
-        """
-        save = self._save
-        if save is not None and save.done.is_set():
-            self._announce(save)
-            if save.error is not None:
-                save.reported = True
-                raise save.error
-        written, self._written = self._written, []
-        return written
 
     def path_of(self, checkpoint: str | int | os.PathLike[str] = "latest") -> Path:
         """Where "latest", "best" or step N is, once the last save is on disk."""
@@ -252,25 +222,17 @@ class Checkpoints:
         return Save(path, draft, rank, count if snapshot.sharded else 1, snapshot.files, state, snapshot.texts, rotate)
 
     def _rotate(self, step: int, path: Path, standings: Standings) -> None:
-        if self.on_written is not None:
-            self.on_written(path)
         found = store.checkpoints_by_step(self.folder)
         own = {at: found[at] for at in found if at <= step and changes.may_change(found[at])}
         for at in sorted(own.keys() - steps_to_keep(own, standings, self.keep_last, self.keep_best)):
             changes.discard(own[at])
 
-    def _announce(self, save: Save) -> None:
-        if save.whole and not save.announced:
-            save.announced = True
-            self._written.append(save.path)
-
-    def _report_unseen_error(self) -> None:
-        if self._save is not None and self._save.error is not None and not self._save.reported:
-            self._save.log_error()
-
-    def _forget_save(self) -> None:
+    def _forget(self, save: Save) -> None:
         self._save = None
-        atexit.unregister(self._report_unseen_error)
+        atexit.unregister(save.log_error)
+
+    def _start_from(self, standings: Standings) -> None:
+        self._standings, self._last_recorded, self._knows_folder = standings, None, True
 
     def _locate(self, checkpoint: str | int | os.PathLike[str]) -> tuple[Path, str | int]:
         if checkpoint == "best" and self.best_step is not None and self.best_step in self.steps:
@@ -300,11 +262,10 @@ class Checkpoints:
     def _restore(self, objects: Mapping[str, Any], path: Path) -> int:
         stored = StoredCheckpoint(path, verified=True)
         standings = Standings.from_json(stored.state["standings"])
-        self.forget_best()
-        if standings.mode == self._standings.mode:
-            self._standings = standings
-        else:
+        if standings.mode != self._standings.mode:
             logger.warning("the mode was %s and is now %s: best starts anew", standings.mode, self._standings.mode)
+            standings = Standings(self._standings.mode)
+        self._start_from(standings)
         restore(objects, stored, self._base)
         trains_on = any(isinstance(item, Optimizer) for item in objects.values())
         if trains_on and (unused := sorted(stored.objects.keys() - {*objects, _RANDOM_STATE})):

@@ -43,9 +43,7 @@ class Save:
     afterwards: Callable[[], None]
 
     whole: bool = False
-    announced: bool = False
     error: CheckpointError | None = None
-    reported: bool = False
     share_done: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
     last_chance: threading.Event = field(default_factory=threading.Event)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from accel_trainer.checkpoint.manager import Checkpoints
+from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.config.schema import EvalConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
@@ -14,7 +14,7 @@ Results = dict[str, dict[str, float]]  # by set
 
 
 class Judge:
-    def __init__(self, config: EvalConfig, checkpoints: Checkpoints, state: TrainState) -> None:
+    def __init__(self, config: EvalConfig, checkpoints: SupervisedCheckpoints, state: TrainState) -> None:
         self._config, self._checkpoints, self._state = config, checkpoints, state
         self._judged_step: int | None = None
         self._fingerprints: dict[str, str | None] = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import distributed
-from accel_trainer.checkpoint.manager import Checkpoints
+from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.errors import HubError
 from accel_trainer.hub.publisher import Publisher
@@ -22,7 +22,7 @@ _PUSH_SECONDS_AFTER_SIGNAL = 20
 class Saver:
     def __init__(self, run_dir: Path, config: TrainerConfig, on_save: Callable[[Path], None]) -> None:
         self._run_dir, self._config, self._on_save = run_dir, config, on_save
-        self.checkpoints = Checkpoints(
+        self.checkpoints = SupervisedCheckpoints(
             run_dir / "checkpoints",
             config.checkpoint.keep_last,
             config.checkpoint.keep_best,
@@ -36,7 +36,6 @@ class Saver:
         self.saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._in_flight: Path | None = None
-        self._landed = False
         self._publisher: Publisher | None = None
 
     def restore(self, objects: dict[str, Any], source: Path) -> None:
@@ -51,17 +50,16 @@ class Saver:
     def wait(self) -> None:
         """Until the last save is on disk and `on_save` has heard of it."""
         while (path := self._in_flight) is not None:  # `on_save` may save again
-            self._in_flight, self._landed = None, False
+            step, self.saved_step, self._in_flight = self.saved_step, None, None
             self.checkpoints.wait()
-            self.checkpoints.poll()
+            self.saved_step = step  # only now, or an export after a failed save would take an older step for this one
             self._on_save(path)
 
     def flags(self) -> list[int]:
         """This process's view, for `distributed.maximum` and then `is_due`."""
-        if self._in_flight is not None and self.checkpoints.poll():
-            self._landed = True
         minutes = self._config.checkpoint.every_minutes
-        return [self._landed, minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes]
+        is_late = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        return [self.checkpoints.has_outcome, is_late]
 
     def is_due(self, step: int, landed: int, by_the_clock: int) -> bool:
         if landed:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from accel_trainer import Checkpoints
 from accel_trainer.checkpoint.retention import Standings, steps_to_keep
 from accel_trainer.checkpoint.store import list_checkpoints, verify
+from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.errors import CheckpointError, ConfigError
 from tests.checkpoint.parts import contents, save_steps, stamp_of, stamped
 
@@ -69,7 +70,7 @@ def test_patience_survives_a_restart_after_each_evaluation():
 
 
 def test_forgetting_or_another_mode_starts_the_best_anew(caplog):
-    checkpoints = save_steps({1: 0.1, 2: 0.5}, keep_last=1, keep_best=1)
+    checkpoints = SupervisedCheckpoints(save_steps({1: 0.1, 2: 0.5}).folder, keep_last=1, keep_best=1)
     other = Checkpoints(checkpoints.folder, mode="max")
     other.load(stamped(0))
     assert other.best_step is None and "best starts anew" in caplog.text

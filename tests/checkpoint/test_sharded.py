@@ -106,7 +106,7 @@ def _resume_on_the_same_processes(background):
         checkpoints.save(step, objects, metric=step + 10 * distributed.rank())
     checkpoints.wait()
     expected, draw = whole(objects), torch.rand(1)
-    assert [path.name for path in checkpoints.poll()] == ["checkpoint-1", "checkpoint-2"]
+    assert checkpoints.steps == [1, 2]
     assert checkpoints.best_metric == 1
 
     fresh = build("fsdp", seed=1)

@@ -4,6 +4,8 @@ import copy
 import errno
 import math
 import os
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -112,3 +114,33 @@ def test_exporting_in_mid_run_leaves_the_replicas_in_step():
     first, second = run_processes(_train_export_and_train_on)
     assert_same(first, second)
     assert load_file("export/model.safetensors")["layer.weight"].dtype == torch.bfloat16
+
+
+def _fail_to_write_in_mid_run():
+    def refuse(descriptor):
+        if threading.current_thread().name == "checkpoint-writer":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    save = At(1, action=Trainer.save_checkpoint)
+    trainer = build(steps=10_000, callbacks=[save], checkpoint={"every_steps": None})
+    fsync, os.fsync = os.fsync, refuse
+    with pytest.raises(CheckpointError, match="No space left"):
+        trainer.fit()
+    os.fsync = fsync
+    return trainer.state.step
+
+
+def test_every_process_gets_the_writers_error_at_the_same_step():
+    first, second = run_processes(_fail_to_write_in_mid_run)
+    assert first == second < 10_000
+
+
+def test_an_export_after_a_failed_save_has_the_last_weights():
+    trainer = build(steps=4)
+    Path("run/checkpoints/checkpoint-4").mkdir(parents=True)
+    Path("run/checkpoints/checkpoint-4/in the way").touch()
+    with pytest.raises(CheckpointError, match="in the way"):
+        trainer.fit()
+    shutil.rmtree("run/checkpoints/checkpoint-4")
+    weights = load_file(trainer.export("export", "latest") / "model.safetensors")
+    assert_same(weights["0.weight"], trainer.unwrapped_model[0].weight)

@@ -14,6 +14,7 @@ import torch
 
 from accel_trainer import Checkpoints
 from accel_trainer.checkpoint.store import list_checkpoints, verify
+from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.errors import CheckpointError
 from tests.checkpoint.parts import Holder, assert_same, contents, save_one, save_steps, stamp_of, stamped, train
 from tests.support.processes import Job, run_processes
@@ -38,17 +39,17 @@ def slow_disk(monkeypatch):
 def test_training_goes_on_while_the_copy_is_written(device, slow_disk):
     model = stamped(1)["model"].to(device)
     objects = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "seen": Holder([1])}
-    checkpoints = Checkpoints("c")
+    checkpoints = SupervisedCheckpoints("c")
     path = checkpoints.save(1, objects)
     train(model, objects["optimizer"])
     objects["seen"].state.append(2)
-    assert checkpoints.poll() == [] and not path.exists()
+    assert not checkpoints.has_outcome and not path.exists()
     slow_disk.set()
     writer_finishes()
-    assert checkpoints.poll() == [path] and checkpoints.poll() == []
+    assert checkpoints.has_outcome and path.exists()
     checkpoints.load(objects)
     assert (stamp_of(objects), objects["seen"].state, len(objects["optimizer"].state)) == (1, [1], 0)
-    assert checkpoints.poll() == []
+    assert not checkpoints.has_outcome
 
 
 def test_a_synchronous_save_is_on_disk_at_once_with_the_same_bytes():
@@ -67,7 +68,7 @@ def test_the_copy_follows_state_that_changes_shape_or_mode():
 
 
 def test_the_listener_hears_before_rotation():
-    checkpoints, heard = save_steps({1: None}, keep_last=1), []
+    checkpoints, heard = SupervisedCheckpoints(save_steps({1: None}).folder, keep_last=1), []
     checkpoints.on_written = lambda path: heard.append((verify(path), checkpoints.steps))
     checkpoints.save(2, stamped(2))
     checkpoints.wait()
@@ -140,15 +141,13 @@ def test_a_full_disk_or_an_unwritable_folder_reaches_the_training_thread(operati
     before = contents(checkpoints.folder)
     monkeypatch.setattr(os, operation, refuse)
     checkpoints.save(2, stamped(2))
-    writer_finishes()
     with pytest.raises(CheckpointError, match=os.strerror(code)):
-        checkpoints.poll()
+        checkpoints.wait()
     assert contents(checkpoints.folder) == before
-    checkpoints.close()
 
 
 def test_closing_finishes_the_save_and_logs_an_error_that_nobody_saw(caplog):
-    checkpoints = Checkpoints("c")
+    checkpoints = SupervisedCheckpoints("c")
     path = checkpoints.save(1, stamped(1))
     checkpoints.close()
     assert verify(path) == []

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import yaml
 
-from accel_trainer import Checkpoints
+from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.config.schema import HubConfig
 from accel_trainer.hub.publisher import Publisher
 from tests.support.hub_server import HangUp, Refusal
@@ -23,7 +23,7 @@ class Run:
         (self.dir / "config.yaml").write_text(yaml.safe_dump(config or {"seed": 3}))
         self.model = model or torch.nn.Linear(2, 2)
         self.objects = {"model": self.model, "optimizer": torch.optim.SGD(self.model.parameters(), lr=0.1)}
-        self.checkpoints = Checkpoints(self.dir / "checkpoints", **keep)
+        self.checkpoints = SupervisedCheckpoints(self.dir / "checkpoints", **keep)
 
     def publish(self, push="best", private=True, settings=None):
         publisher = Publisher(self.dir, HubConfig(REPO, private, push), settings or {})

@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import time
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from accel_trainer import Trainer, TrainerConfig, cli, load_config
+from accel_trainer import Callback, Trainer, TrainerConfig, cli, load_config
 from accel_trainer.errors import ConfigError, HubError
 from accel_trainer.hub.network import LIMITS
 from tests.hub.runs import REPO, Gate, answer, checkpoints_in
@@ -165,3 +167,17 @@ def test_transformers_loads_a_pushed_model(hub):
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert f'GPT2LMHeadModel.from_pretrained("{REPO}")' in hub.repos[REPO].files["README.md"].decode()
+
+
+def fit_with_a_short_time_out():
+    class Impatient(Callback):
+        def on_fit_end(self, trainer):
+            torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+
+    return make(settings(hub={"repo_id": REPO}, eval={"every_steps": 8}), Impatient()).fit().step
+
+
+def test_the_others_wait_for_a_push_that_outlasts_the_process_groups_time_out(hub):
+    hub.before["commit"] += [lambda: time.sleep(3.5)]
+    assert run_processes(fit_with_a_short_time_out) == [8, 8]
+    assert "model.safetensors" in hub.repos[REPO].files
