@@ -74,6 +74,13 @@ def _patient_group_beside(world: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
+def end_group() -> None:
+    """The side groups go first: their threads would abort the process if they lived until Python shuts down."""
+    _host_group_beside.cache_clear()
+    _patient_group_beside.cache_clear()
+    dist.destroy_process_group()
+
+
 def barrier() -> None:
     if has_group():
         dist.barrier(_host_group())

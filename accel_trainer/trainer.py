@@ -35,7 +35,7 @@ from accel_trainer.optimization.optimizers import optimizers_from_config
 from accel_trainer.precision import resolve_dtype
 from accel_trainer.runs.configuration import flatten_config, resolve_config
 from accel_trainer.runs.folder import open_run
-from accel_trainer.runs.weights import load_weights
+from accel_trainer.runs.weights import load_initial_weights
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host_and_device
 from accel_trainer.state import TrainState
 from accel_trainer.tracking.session import RunTracking
@@ -287,7 +287,7 @@ class Trainer:
         config, resume_from = self.config, self._run.resume_from
         with borrowed_generators(self.accelerator.device):
             if config.run.init_from and (resume_from is None or not config.checkpoint.save_frozen):
-                load_weights(self._engine.module, config.run.init_from, root=config.run.root)
+                load_initial_weights(self._engine.module, config.run)
             self._engine.place()
             if self._source is not None:
                 self._feed, self._limits = Feed(self._source, self._sizer.loader), Limits.of(config.train)

@@ -47,6 +47,7 @@ class DataConfig:
     micro_batch_tokens: int | None = setting(None, "most rows x longest row in one forward pass")
     length_multiple: int = setting(1, "token budgets count lengths as rounded up to this; have the collator pad to it")
     shuffle: bool = setting(True, "a new order each epoch")
+    drop_last: bool = setting(False, "with batch_size, leave out an epoch's short last batch in training")
     num_workers: int = setting(0, "loader processes for each training process")
     split_by_process: bool = setting(False, "each process's stream already holds only its own share")
 

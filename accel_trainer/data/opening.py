@@ -49,13 +49,13 @@ def _open_loader(loader: DataLoader, name: str, collate_fn: Collator | None, con
     if collate_fn is None or loader.collate_fn is not default_collate:
         collate_fn = loader.collate_fn
     workers = max(config.num_workers, loader.num_workers)
-    config = replace(config, batch_size=loader.batch_size, batch_tokens=None, num_workers=workers)
+    config = replace(
+        config, batch_size=loader.batch_size, batch_tokens=None, drop_last=loader.drop_last, num_workers=workers
+    )
     source = open_source(loader.dataset, name, collate_fn, config, seed)
     source.worker_init_fn = loader.worker_init_fn
     if isinstance(source, IndexedSource):
         source.batch_sampler = loader.batch_sampler
-    elif isinstance(source, StreamSource):
-        source.drop_last = loader.drop_last
     return source
 
 
@@ -66,9 +66,13 @@ def open_training_source(
     if isinstance(data, DataLoader) and (config.batch_tokens or config.batch_size not in (None, data.batch_size)):
         key = "data.batch_tokens" if config.batch_tokens else "data.batch_size"
         raise ConfigError(f"{key} is set, but train_data is a DataLoader with batches of its own; pass its dataset")
+    if config.drop_last and (config.batch_tokens or isinstance(data, DataLoader)):
+        raise ConfigError("data.drop_last goes with data.batch_size, not with a token budget or a DataLoader")
     if hasattr(data, "load_state_dict") and any(source.data is data for source in evaluated):
         raise DataError("train_data keeps its own position, so it cannot be evaluated too; pass a second copy")
     source = open_source(data, "train_data", collate_fn, config, seed)
+    if config.drop_last and isinstance(source, IndexedSource) and len(data) < source.batch_size:
+        raise ConfigError(f"data.drop_last leaves nothing of {len(data)} samples; lower data.batch_size")
     if config.split_by_process and isinstance(source, IndexedSource):
         raise ConfigError("data.split_by_process is for streams; give each process the whole dataset, and turn it off")
     return source

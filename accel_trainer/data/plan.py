@@ -33,10 +33,10 @@ class Plan:
         return zlib.crc32(self.ends.astype("<i8").data, zlib.crc32(self.order.astype("<u4").data))
 
 
-def plan_by_count(samples: int, batch_size: int, seed: int | None) -> Plan:
-    """Batches of `batch_size`, the last one short. With no seed, in the dataset's order."""
+def plan_by_count(samples: int, batch_size: int, seed: int | None, drop_last: bool = False) -> Plan:
+    """Batches of `batch_size`, the last one short or dropped. With no seed, in the dataset's order."""
     order = np.arange(samples) if seed is None else _generator(seed).permutation(samples)
-    starts = np.arange(0, samples, batch_size)
+    starts = np.arange(0, samples - samples % batch_size if drop_last else samples, batch_size)
     return Plan(order, starts, np.minimum(starts + batch_size, samples))
 
 

@@ -69,7 +69,7 @@ class Source(ABC):
     def _plan(self, count: int, lengths: np.ndarray | None, *occasion: int, parts: int = 1) -> Plan:
         seed = derive_seed(self.seed, "plan", *occasion) if self.config.shuffle else None
         if lengths is None or self.config.batch_tokens is None:
-            return plan_by_count(count, self.batch_size, seed)
+            return plan_by_count(count, self.batch_size, seed, self.config.drop_last)
         return plan_by_tokens(lengths, self.config.batch_tokens // parts, seed)
 
     def _deal(self, items: list[Any], places: list[Any], lengths: list[int] | None, seed: int, at: Position) -> Draw:

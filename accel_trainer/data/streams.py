@@ -36,7 +36,6 @@ class _Chunk:
 class StreamSource(Source):
     """Every process reads the whole stream, forms the same global batches and keeps its share of each."""
 
-    drop_last = False
     _readers = 1  # how many streams make up a global batch
 
     def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
@@ -81,7 +80,7 @@ class StreamSource(Source):
         if self.config.batch_tokens is None:
             size = (self.batch_size + self._readers - 1 - self.rank % self._readers) // self._readers
             batch = list(islice(samples, size))
-            return [] if self.drop_last and len(batch) < size else batch
+            return [] if self.config.drop_last and len(batch) < size else batch
         pool, room = [], _BATCHES_IN_A_POOL * self.config.batch_tokens // self._readers
         for sample in samples:
             pool.append(sample)

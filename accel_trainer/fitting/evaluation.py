@@ -42,7 +42,7 @@ class Evaluator:
     def open_one(self, data: Any, name: str) -> Source:
         if getattr(data, "drop_last", False):
             logger.warning("The %s DataLoader has drop_last=True, so some of its samples may not count.", name)
-        config = replace(self._config.data, shuffle=False)
+        config = replace(self._config.data, shuffle=False, drop_last=False)
         return open_source(data, f"the {name} data", self._collate_fn, config, self._config.seed)
 
     def run(

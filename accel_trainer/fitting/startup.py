@@ -62,7 +62,7 @@ def abandon_group() -> None:
 def _end_group() -> None:
     crashed = hasattr(sys, "last_value")
     if distributed.has_group() and not crashed:
-        torch.distributed.destroy_process_group()
+        distributed.end_group()
 
 
 def _already_on_a_device() -> bool:

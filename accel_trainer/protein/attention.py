@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer.errors import DataError
+from accel_trainer.protein.compiling import eager
 
 Pattern = Callable[[Tensor, Tensor, Tensor], Tensor]
 Lengths = Sequence[Sequence[int]]
@@ -30,7 +31,7 @@ _CUDA_KERNELS = {
 }
 
 
-@torch.compiler.disable
+@eager
 def plan_attention(sequence_ids: Tensor, lengths: Lengths) -> tuple[Pattern, Pattern]:
     """The patterns of the layers that stay within a sequence and of the global layers."""
     rows, width = sequence_ids.shape
@@ -42,7 +43,7 @@ def plan_attention(sequence_ids: Tensor, lengths: Lengths) -> tuple[Pattern, Pat
     return OwnSequence(lengths, width, sequence_ids.device), OwnPrefix(lengths, width)
 
 
-@torch.compiler.disable
+@eager
 def read_lengths(sequence_ids: Tensor) -> list[list[int]]:
     """This waits for the device."""
     lengths = []
@@ -80,7 +81,7 @@ class WholeRows:
         # With no mask, the flash kernel is eligible.
         self.key_mask = (sequence_ids >= 0)[:, None, None, :] if padded else None
 
-    @torch.compiler.disable
+    @eager
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (each.unflatten(0, self.shape) for each in (query, key, value))
         return _attend(query, key, value, self.key_mask).flatten(0, 1)
@@ -116,7 +117,7 @@ class OwnSequence:
         slot_of_token[token_of_slot[slots]] = slots
         self.token_of_slot, self.slot_of_token = _to_device(token_of_slot, device), _to_device(slot_of_token, device)
 
-    @torch.compiler.disable
+    @eager
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         groups = zip(self._grouped(query), self._grouped(key), self._grouped(value), self.key_masks, strict=True)
         slots = torch.cat([_attend(*group).flatten(0, 1) for group in groups])
@@ -134,7 +135,7 @@ class OwnPrefix:
     def __init__(self, lengths: Lengths, width: int) -> None:
         self.lengths, self.width = lengths, width
 
-    @torch.compiler.disable
+    @eager
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
         rows = (each[None].split(self.width, dim=1) for each in (query, key, value))

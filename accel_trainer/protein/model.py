@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accel_trainer.errors import CheckpointError, DataError
 from accel_trainer.protein.attention import Lengths, Pattern, plan_attention, read_lengths
+from accel_trainer.protein.compiling import eager
 from accel_trainer.protein.model_config import ACTIVATIONS, E1Config
 from accel_trainer.protein.pretrained import find_pretrained, read_weights, write_weights
 from accel_trainer.protein.tokenizer import PAD
@@ -41,7 +42,7 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else hidden.dtype
 
 
-@torch.compiler.disable
+@eager
 def _rotation(positions: Tensor, theta: float, head_size: int, hidden: Tensor) -> Rotation:
     """Cosines and signed sines. No table is kept, so no row is too long, and a cast of the model rounds no angle."""
     frequencies = 1 / theta ** (torch.arange(0, head_size, 2, device=positions.device).float() / head_size)
@@ -115,7 +116,7 @@ class E1Layer(nn.Module):
         )
         self.ffn: Any = _Group(mlp=MLP(config))
 
-    @torch.compiler.disable(recursive=False)
+    @eager(recursive=False)
     def forward(self, hidden: Tensor, rotation: Rotation, pattern: Pattern) -> Tensor:
         return self._after_attention(hidden, pattern(*self._before_attention(hidden, rotation)))
 
@@ -149,7 +150,7 @@ class E1Encoder(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self._limits_reported: set[str] = set()
 
-    @torch.compiler.disable(recursive=False)
+    @eager(recursive=False)
     def forward(
         self,
         input_ids: Tensor,
@@ -170,7 +171,7 @@ class E1Encoder(nn.Module):
             hidden = layer(hidden, *(overall if every > 0 and number % every == 0 else local))
         return self.norm(hidden.unflatten(0, input_ids.shape))
 
-    @torch.compiler.disable
+    @eager
     def _check_limits(self, lengths: Lengths) -> None:
         """A sequence's number needs an embedding. A position needs no table, so going past its limit only warns."""
         if (most := max(map(len, lengths))) > self.config.max_num_sequences:
@@ -221,7 +222,7 @@ class E1ForMaskedLM(nn.Module):
     def gradient_checkpointing_disable(self) -> None:
         self.config.gradient_checkpointing = False
 
-    @torch.compiler.disable(recursive=False)
+    @eager(recursive=False)
     def forward(
         self,
         input_ids: Tensor,

@@ -6,12 +6,14 @@ from pathlib import Path
 from torch import nn
 
 from accel_trainer.checkpoint.partial import LoadReport, load_into
+from accel_trainer.config.schema import RunConfig
+from accel_trainer.errors import AccelTrainerError
 from accel_trainer.runs.catalog import find_run, latest_with_progress, runs_root
 from accel_trainer.runs.resuming import is_remote
 
 
 def load_weights(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, nn.Module],
     source: str | int | Path,
     checkpoint: str | int = "best",
     strict: bool = True,
@@ -35,3 +37,11 @@ def load_weights(
     else:
         path = find_run(source, runs_root(root))
     return load_into(model, path, checkpoint, strict, exclude, rename or {})
+
+
+def load_initial_weights(model: nn.Module, config: RunConfig) -> None:
+    try:
+        load_weights(model, str(config.init_from), root=config.root)
+    except AccelTrainerError as error:
+        error.args = (f"run.init_from: {error}",)
+        raise

@@ -6,18 +6,19 @@ import torch
 
 from accel_trainer import Trainer
 
-IMPORT_THE_CORE = """
+IMPORT_EVERYTHING = """
 import os
 before = dict(os.environ)
 from accel_trainer import *
+from accel_trainer.protein import *
 from accel_trainer.tracking import *
 assert dict(os.environ) == before, os.environ.items() - before.items()
 """
 
 
-def test_importing_the_core_changes_no_variable_and_needs_none():
+def test_importing_changes_no_variable_and_needs_none():
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TORCHINDUCTOR_"))}
-    result = subprocess.run([sys.executable, "-c", IMPORT_THE_CORE], env=bare, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], env=bare, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -61,6 +61,14 @@ def test_set_epoch_reaches_workers_survives_evaluation_and_changes_the_lengths(w
     assert trainer.seen == [[700] * 4] * 2 + [[701] * 2] * 4
 
 
+@pytest.mark.parametrize("kind", [list, iter])
+def test_drop_last_leaves_out_the_short_batch_in_training_only(kind):
+    config = settings(data={"batch_size": 4, "drop_last": True}, schedule={"name": "constant"})
+    trainer = Regressor(mlp(), kind(points(9)), config=config)
+    assert trainer.fit().samples_seen == 8
+    assert trainer.evaluate(points(5)) == pytest.approx(Regressor(trainer.unwrapped_model).evaluate(points(5)))
+
+
 def test_real_tokens_and_padding_are_logged():
     trainer = Trainer(Tagger(), texts([2, 8]), config=settings(), collate_fn=pad)
     trainer.fit()

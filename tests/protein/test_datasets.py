@@ -24,11 +24,11 @@ def members_of(dataset):
     return {sequence for row in rows_of(dataset) for sequence in row}
 
 
-def test_cache_is_reused_until_the_source_changes(cache_home):
+def test_cache_is_reused_until_the_source_changes(tmp_path):
     path = write_fasta("data/a.fasta", ["MKV", "EF"])
     path.parent.chmod(0o555)
     first = SequenceDataset(path)
-    (tokens,) = cache_home.rglob("tokens")
+    (tokens,) = (tmp_path / "cache").rglob("tokens")
     built, source = tokens.stat().st_mtime_ns, path.stat()
     assert rows_of(SequenceDataset(path)) == [["MKV"], ["EF"]] and tokens.stat().st_mtime_ns == built
     assert list(path.parent.iterdir()) == [path]
@@ -37,14 +37,14 @@ def test_cache_is_reused_until_the_source_changes(cache_home):
     os.utime(path, ns=(source.st_atime_ns, source.st_mtime_ns))
     changed = SequenceDataset(path)
     assert rows_of(changed) == [["MKW"], ["EF"]] and rows_of(first) == [["MKV"], ["EF"]]
-    assert len(list(cache_home.rglob("tokens"))) == 1
+    assert len(list((tmp_path / "cache").rglob("tokens"))) == 1
     assert changed.fingerprint != first.fingerprint == SequenceDataset(write_fasta("b", ["MKV", "EF"])).fingerprint
 
 
-def test_a_damaged_cache_is_rebuilt_and_a_failed_build_leaves_nothing(cache_home):
+def test_a_damaged_cache_is_rebuilt_and_a_failed_build_leaves_nothing(tmp_path):
     path = write_fasta("a.fasta", ["MKV", "EF"])
     SequenceDataset(path)
-    next(cache_home.rglob("tokens")).write_bytes(b"\x08")
+    next((tmp_path / "cache").rglob("tokens")).write_bytes(b"\x08")
     assert rows_of(SequenceDataset(path)) == [["MKV"], ["EF"]]
     with pytest.raises(AccelTrainerError, match="line 4"):
         SequenceDataset(write_fasta(path, ["MKV", "E$"]))

@@ -53,6 +53,7 @@ MISTAKES = {
     "on_epoch_end would never be called": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt()]),
     "is no callback": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt]),
     "is for streams": lambda: Regressor(mlp(), points(2), config=settings(data={"split_by_process": True})),
+    "run.init_from: .*nope": lambda: Regressor(mlp(), points(2), config=settings(run={"init_from": "nope"})).fit(),
     "needs a closure": optimizing(torch.optim.LBFGS),
     "must return an optimizer": optimizing(lambda parameters: None),
     "not its model's": optimizing(lambda parameters: torch.optim.SGD([*parameters, nn.Parameter(torch.ones(1))])),
