@@ -48,7 +48,7 @@ def test_a_damaged_cache_is_rebuilt_and_a_failed_build_leaves_nothing(tmp_path):
     assert rows_of(SequenceDataset(path)) == [["MKV"], ["EF"]]
     with pytest.raises(AccelTrainerError, match="line 4"):
         SequenceDataset(write_fasta(path, ["MKV", "E$"]))
-    assert not list(cache_home.glob("*/*/"))
+    assert not list(tmp_path.glob("cache/*/*/"))
 
 
 def count_own_builds(path):
