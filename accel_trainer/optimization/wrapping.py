@@ -86,7 +86,8 @@ class Replica:
             return
         self._accelerator = accelerator
         if accelerator.is_fsdp2:
-            accelerator.prepare(self.module)
+            # Accelerate 1.15 insists on an optimizer here. The real one is made afterwards, from the shards.
+            accelerator.prepare(self.module, torch.optim.SGD(self.module.parameters()))
             if not any(hasattr(child, "reshard") for child in list(self.module.modules())[1:]):
                 logger.warning(
                     "FSDP2 found no layers to shard, so each process gathers the whole model for a forward pass; "
