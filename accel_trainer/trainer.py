@@ -86,6 +86,7 @@ class Trainer:
         self._judge = Judge(config.eval, self._saver.checkpoints, self.state)
         self._stopper = Stopper(self.run_dir, config.train.max_time)
         self._step: Step | None = None  # while train_step runs
+        self._changed = False  # whether this call of fit has trained or evaluated
         self._prepared = self._fitting = self._save_owed = False
 
     # Override these.
@@ -162,7 +163,8 @@ class Trainer:
         if state.stop_reason == "patience":
             self._record_training()
         is_due = self._saver.is_due(state.step, landed, by_the_clock) or is_best or self._save_owed
-        if (self._changed and is_due) or (state.stop_reason and (self._changed or self._saver.saved_step is None)):
+        unsaved = self._changed or self._saver.saved_step != state.step
+        if (self._changed and is_due) or (state.stop_reason and unsaved):
             self.save_checkpoint()
 
     def _train_on(self, step: Step) -> None:

@@ -61,8 +61,8 @@ def describe_machine() -> Row:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in ("accel-trainer", "torch", "accelerate", "transformers", "lightning"):
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for package in ("accel-trainer", "accelerate", "transformers", "lightning"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     device = distributed.device()

@@ -59,6 +59,15 @@ def test_a_second_fit_goes_on():
     assert_same_run(trainer, noisy_trainer("whole"))
 
 
+def test_a_second_fit_saves_what_an_exception_at_the_last_step_left_unsaved():
+    config = settings(train={"max_steps": 3}, checkpoint={"every_steps": 2})
+    trainer = Regressor(mlp(), points(8), config=config, callbacks=[At(3, action=lambda trainer: 1 / 0)])
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    trainer.fit()
+    assert (trainer.run_dir / "checkpoints/checkpoint-3").is_dir()
+
+
 def run_part(*stops):
     config = settings(dir="run", train={"max_steps": 9}, data={"batch_size": 6})
     trainer = Recording(mlp(), points(24), config=config, callbacks=[At(*stops)])
