@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ class Stopper:
         self.requested = False
         self._stop_file = run_dir / "STOP"
         self._next_look = 0.0
+        self._look_seconds = deque([0.0], maxlen=8)
         self._seconds = None if max_time is None else parse_duration(max_time)
         self._started: float | None = time.monotonic()
         self._interrupted_at: float | None = None
@@ -89,8 +91,9 @@ class Stopper:
         now = time.monotonic()
         if now >= self._next_look:
             self._look_around()
-            # Every step on a local disk, and at most 1% of the time on a slow network one.
-            self._next_look = now + 100 * (time.monotonic() - now)
+            # Every step on a local disk, and about 1% of the time on a network one that is slow time after time.
+            self._look_seconds.append(time.monotonic() - now)
+            self._next_look = now + 100 * min(self._look_seconds)
         late = self._seconds is not None and self._started is not None and now - self._started >= self._seconds
         return [self.signal, self.requested, late and has_progressed]
 

@@ -139,7 +139,6 @@ def test_the_slurm_script_runs_two_machines_and_saves_and_requeues_before_the_ti
         paused(2)
         job.send_signal(signal.SIGUSR1)
         wait_for(Path("logs/job-7/STOP").exists)
-        time.sleep(1)  # the folder is looked at less often when the machine is slow
         Path("signalled").touch()
         assert job.wait(120) == 0
     assert Path("scontrol.log").read_text() == "requeue 7\n"

@@ -188,7 +188,7 @@ def test_a_run_can_be_evaluated_and_forked_without_training():
 @pytest.mark.parametrize(
     ("train", "action", "reason"),
     [
-        ({}, lambda trainer: (time.sleep(0.2), (trainer.run_dir / "STOP").touch()), "requested"),
+        ({}, lambda trainer: (trainer.run_dir / "STOP").touch(), "requested"),
         ({"max_time": "2s"}, lambda trainer: time.sleep(2), "max_time"),
     ],
 )
