@@ -5,6 +5,7 @@ Agreement goes through gloo even on GPUs: reading the result of an NCCL collecti
 
 import logging
 import os
+import signal
 from collections.abc import Callable
 from datetime import timedelta
 from functools import lru_cache
@@ -16,6 +17,9 @@ import torch.distributed as dist
 from accel_trainer.errors import AccelTrainerError
 
 T = TypeVar("T")
+
+# Training processes save and stop on these, and their loader workers ignore them.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def has_group() -> bool:
@@ -46,9 +50,12 @@ def main_logger(name: str) -> logging.Logger:
     return logger
 
 
+def launcher_flag(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
 def wants_cpu() -> bool:
-    asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-    return asked or torch.accelerator.current_accelerator(check_available=True) is None
+    return launcher_flag("ACCELERATE_USE_CPU") or torch.accelerator.current_accelerator(check_available=True) is None
 
 
 def device() -> torch.device:

@@ -14,6 +14,7 @@ from accel_trainer.data.plan import cut
 from accel_trainer.data.samples import count_tokens, rows_of
 from accel_trainer.data.source import Draw, Source
 from accel_trainer.data.transfer import Transfer, map_leaves, pinned
+from accel_trainer.distributed import STOP_SIGNALS
 from accel_trainer.seeding import seed_host
 
 # For each micro-batch: its seed, its items, and their lengths (None for a filler).
@@ -67,7 +68,7 @@ class _StepMaker(Dataset[Step]):
 
     def start_worker(self, worker: int) -> None:
         # Launchers signal the workers too, and a worker's death would break into the last save.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         if self._source.worker_init_fn is not None:

@@ -34,9 +34,10 @@ def open_source(data: Any, name: str, collate_fn: Collator | None, config: DataC
         return IndexedSource(data, collate_fn or collate, config, seed)
     if not config.split_by_process or not distributed.has_group():
         return StreamSource(data, collate_fn or collate, config, seed)
-    if (config.batch_tokens or config.batch_size or 32) < distributed.world_size():
+    source = SplitStreamSource(data, collate_fn or collate, config, seed)
+    if (config.batch_tokens or source.batch_size) < source.processes:
         raise ConfigError("with data.split_by_process, data.batch_size must be at least the number of processes")
-    return SplitStreamSource(data, collate_fn or collate, config, seed)
+    return source
 
 
 def _open_loader(loader: DataLoader, name: str, collate_fn: Collator | None, config: DataConfig, seed: int) -> Source:

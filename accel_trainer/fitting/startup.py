@@ -69,13 +69,9 @@ def _already_on_a_device() -> bool:
     return bool(PartialState._shared_state) and PartialState().device.type != "cpu"
 
 
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
-
-
 def _refuse_launch_settings() -> None:
     for variable, name in _UNSUPPORTED.items():
-        if _is_on(variable):
+        if distributed.launcher_flag(variable):
             raise ConfigError(f"the launcher asks for {name}, which is not supported; use DDP or FSDP2")
     if int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) != 1:
         raise ConfigError(
@@ -84,10 +80,10 @@ def _refuse_launch_settings() -> None:
         )
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
         raise ConfigError("the launcher sets a dynamo_backend; remove it, and set compile=true")
-    if _is_on("ACCELERATE_USE_FSDP"):
+    if distributed.launcher_flag("ACCELERATE_USE_FSDP"):
         if os.environ.get("FSDP_VERSION", "1") != "2":
             raise ConfigError("the launcher asks for FSDP version 1, which is not supported; set fsdp_version: 2")
-        if _is_on("FSDP_OFFLOAD_PARAMS"):
+        if distributed.launcher_flag("FSDP_OFFLOAD_PARAMS"):
             raise ConfigError("FSDP2 with offloaded parameters is not supported; set fsdp_offload_params: false")
 
 
@@ -99,7 +95,7 @@ def _refuse_mismatch(accelerator: Accelerator) -> None:
             "so each would train alone as rank 0; make no PartialState or Accelerator before the Trainer, "
             "or give it cpu=True on a machine with no GPU"
         )
-    if _is_on("ACCELERATE_USE_FSDP") and not accelerator.is_fsdp2:
+    if distributed.launcher_flag("ACCELERATE_USE_FSDP") and not accelerator.is_fsdp2:
         raise ConfigError(
             f"the launcher asks for FSDP, which Accelerate would silently ignore with {accelerator.num_processes} "
             f"process(es) on {accelerator.device.type}; launch on several GPUs, or with a config that has no FSDP"

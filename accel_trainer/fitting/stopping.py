@@ -22,7 +22,6 @@ from accel_trainer.state import StopReason, TrainState
 
 logger = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _LAUNCHERS = ("accelerate", "accelerate-launch", "torchrun", "accelerate.commands.launch", "torch.distributed.run")
 
 
@@ -75,7 +74,7 @@ class Stopper:
         self.signal, self._interrupted_at = 0, None
         self._started = self._started or time.monotonic()
         if threading.current_thread() is threading.main_thread():
-            previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            previous = {number: signal.signal(number, self._note) for number in distributed.STOP_SIGNALS}
         else:
             previous = {}
             logger.warning("fit is not on the main thread, so a signal will end the run without a last checkpoint.")
