@@ -1,7 +1,8 @@
 """A trainer on Hugging Face Accelerate, for one GPU or many."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from accel_trainer.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from accel_trainer.callbacks import Callback as Callback
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that the command line answers without waiting for torch.
-_HOMES = {
+_MODULES = {
     "AccelTrainerError": "errors",
     "Callback": "callbacks",
     "Checkpoints": "checkpoint.manager",
@@ -46,14 +46,4 @@ _HOMES = {
     "save_arguments": "runs.environment",
     "set_seed": "seeding",
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = lazy_exports(__name__, _MODULES)

@@ -71,7 +71,7 @@ def _host_group_beside(world: Any) -> Any:
     return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
 
-def _host_group() -> Any:
+def host_group() -> Any:
     return _host_group_beside(dist.group.WORLD)
 
 
@@ -90,49 +90,43 @@ def end_group() -> None:
 
 def barrier() -> None:
     if has_group():
-        dist.barrier(_host_group())
+        dist.barrier(host_group())
 
 
-def maximum(values: list[int]) -> list[int]:
+def all_reduce_max(values: list[int]) -> list[int]:
     """The largest of each value over the processes. Cheap enough for every step."""
     if not has_group():
         return values
     tensor = torch.tensor(values, device="cpu")
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, _host_group())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, host_group())
     return tensor.tolist()
 
 
 def gather(value: T) -> list[T]:
     """Every process's host-side value, in rank order, on every process."""
-    return _gather(value, _host_group() if has_group() else None)
+    return gather_over(value, host_group() if has_group() else None)
 
 
-def _gather(value: T, group: Any) -> list[T]:
+def gather_over(value: T, group: Any) -> list[T]:
     if group is None:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
 
 
-def is_unanimous(value: object) -> bool:
-    """Whether every process has the same value."""
-    first, *others = gather(value)
-    return all(other == first for other in others)
-
-
 def on_all(work: Callable[[], T]) -> list[T]:
     """Run `work` on every process and gather the results. If it fails on one, it raises on all."""
-    return _on_all(work, _host_group() if has_group() else None)
+    return _on_all(work, host_group() if has_group() else None)
 
 
 def _on_all(work: Callable[[], T], group: Any) -> list[T]:
     try:
         result = work()
     except Exception as error:
-        _gather((None, error if isinstance(error, AccelTrainerError) else _failed_elsewhere(error)), group)
+        gather_over((None, error if isinstance(error, AccelTrainerError) else _failed_elsewhere(error)), group)
         raise
-    outcomes: list[tuple[T, Exception | None]] = _gather((result, None), group)
+    outcomes: list[tuple[T, Exception | None]] = gather_over((result, None), group)
     for _, failure in outcomes:
         if failure is not None:
             raise failure

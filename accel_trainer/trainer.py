@@ -14,10 +14,10 @@ from accel_trainer import distributed
 from accel_trainer.callbacks import Callback
 from accel_trainer.checkpoint.export import export_checkpoint
 from accel_trainer.config.schema import TrainerConfig
-from accel_trainer.data.feed import Feed
-from accel_trainer.data.loading import Step
+from accel_trainer.data.loading import StepBatches
 from accel_trainer.data.opening import Collator, open_training_source
 from accel_trainer.data.source import Source
+from accel_trainer.data.training import TrainingData
 from accel_trainer.errors import CheckpointError, ConfigError, DataError, TrainingError, shorten_uncaught_errors
 from accel_trainer.fitting.evaluation import Evaluator
 from accel_trainer.fitting.hooks import Hooks
@@ -32,6 +32,7 @@ from accel_trainer.hub.publisher import push_run
 from accel_trainer.optimization.engine import Engine
 from accel_trainer.optimization.losses import model_loss, scalars_to_log
 from accel_trainer.optimization.optimizers import optimizers_from_config
+from accel_trainer.parallel.layout import Layout
 from accel_trainer.precision import resolve_dtype
 from accel_trainer.runs.configuration import flatten_config, resolve_config
 from accel_trainer.runs.folder import open_run
@@ -75,7 +76,9 @@ class Trainer:
         if train_data is not None:
             self._engine.require_trainable()
             evaluated = self._eval_sets.values()
-            self._source = open_training_source(train_data, evaluated, collate_fn, config.data, config.seed)
+            self._source = open_training_source(
+                train_data, evaluated, collate_fn, config.data, config.seed, Layout.current()
+            )
 
         self._run = open_run(config)
         self.run_dir = self._run.dir
@@ -85,7 +88,7 @@ class Trainer:
         self._saver = Saver(self.run_dir, config, on_save=lambda path: self._hooks.notify("on_save", path))
         self._judge = Judge(config.eval, self._saver.checkpoints, self.state)
         self._stopper = Stopper(self.run_dir, config.train.max_time)
-        self._step: Step | None = None  # while train_step runs
+        self._step: StepBatches | None = None  # while train_step runs
         self._changed = False  # whether this call of fit has trained or evaluated
         self._prepared = self._fitting = self._save_owed = False
 
@@ -157,7 +160,9 @@ class Trainer:
         is_best = False
         if self._eval_sets and self._judge.is_due(self._feed.just_ended_epoch, at_limit=limit is not None):
             is_best = self._evaluate_and_judge()
-        *events, landed, by_the_clock = distributed.maximum(self._stopper.flags(self._changed) + self._saver.flags())
+        *events, landed, by_the_clock = distributed.all_reduce_max(
+            self._stopper.flags(self._changed) + self._saver.flags()
+        )
         out_of_patience = self._saver.checkpoints.should_stop
         state.stop_reason = self._stopper.reason(events, limit or ("patience" if out_of_patience else None))
         if state.stop_reason == "patience":
@@ -167,7 +172,7 @@ class Trainer:
         if (self._changed and is_due) or (state.stop_reason and unsaved):
             self.save_checkpoint()
 
-    def _train_on(self, step: Step) -> None:
+    def _train_on(self, step: StepBatches) -> None:
         # Seeding each step makes it independent of all that ran before: evaluations, callbacks, or a restart.
         seed = derive_seed(self.config.seed, "step", self.state.step, self.accelerator.process_index)
         seed_host_and_device(seed, self.accelerator.device)
@@ -292,7 +297,7 @@ class Trainer:
                 load_initial_weights(self._engine.module, config.run)
             self._engine.place()
             if self._source is not None:
-                self._feed, self._limits = Feed(self._source, self._sizer.loader), Limits.of(config.train)
+                self._feed, self._limits = TrainingData(self._source, self._sizer.loader), Limits.of(config.train)
                 self._planned_steps = self._limits.planned_steps(self._source)
                 self._engine.take_optimizers(self.configure_optimizers(), self._planned_steps, self.state)
             self._judge.note_data({name: source.fingerprint() for name, source in self._eval_sets.items()})
@@ -382,7 +387,7 @@ class Trainer:
                 return self._evaluator.run(source, self.eval_step, keep_outputs, progress)
             finally:
                 if self._source is not None:
-                    self._feed.reclaim(source)
+                    self._feed.restore_epoch(source)
 
     def _report(self, status: str) -> None:
         self._run.report({"state": status, **self.state.state_dict()})

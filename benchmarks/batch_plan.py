@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from accel_trainer.data.plan import deal, plan_by_tokens
+from accel_trainer.data.plan import assign_to_ranks, plan_by_tokens
 from accel_trainer.protein import SAMPLE_PROTEINS, read_sequences
 
 BUDGET, LONGEST = 8192, 1024
@@ -46,7 +46,7 @@ def worst_excess(lengths, processes):
     for number in range(min(len(plan), 200)):
         batch = lengths[plan[number]].tolist()
         if len(batch) >= 32 * processes:
-            loads = [sum(batch[place] for place in share) for share in deal(len(batch), batch, processes)]
+            loads = [sum(batch[place] for place in share) for share in assign_to_ranks(len(batch), batch, processes)]
             excess = max(excess, max(loads) / np.mean(loads) - 1)
     return excess
 

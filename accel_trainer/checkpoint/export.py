@@ -16,13 +16,14 @@ from torch import nn
 
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.frozen import fingerprints
-from accel_trainer.checkpoint.names import ModuleView, bare_name, some_of, unwrap
+from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, is_peft
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import write_tensors
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import flush_to_disk
+from accel_trainer.wrappers import bare_name, unwrap
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from accel_trainer import distributed
-from accel_trainer.checkpoint.names import ModuleView, some_of, unwrap
+from accel_trainer.checkpoint.names import ModuleView, some_of
+from accel_trainer.wrappers import unwrap
 
 logger = distributed.main_logger(__name__)
 

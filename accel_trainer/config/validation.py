@@ -40,6 +40,8 @@ _RULES: dict[str, Rule] = {
     "train.grad_clip": _POSITIVE_OR_OFF,
     "train.on_nonfinite": _one_of("skip", "raise"),
     "train.max_skipped": _at_least(0),
+    "train.max_tokens": _at_least(1),
+    "train.timeout": (parse_duration, "a duration above 0, such as 15m, 90s or 00:15:00"),
     "data.batch_size": _at_least(1),
     "data.batch_tokens": _at_least(1),
     "data.micro_batch_size": (
@@ -49,22 +51,29 @@ _RULES: dict[str, Rule] = {
     "data.micro_batch_tokens": _at_least(1),
     "data.length_multiple": _at_least(1),
     "data.num_workers": _at_least(0),
+    "data.stream_workers": _at_least(0),
     "optimizer.target": (str.strip, "an import path, such as torch.optim.AdamW"),
     "schedule.name": _one_of("constant", "linear", "cosine", "wsd"),
     "schedule.warmup_steps": _at_least(0),
     "schedule.total_steps": _at_least(1),
     "schedule.min_ratio": _SHARE,
     "schedule.decay_share": _SHARE,
+    "schedule.warmup_share": _SHARE,
     "eval.every_steps": _at_least(1),
     "eval.metric": (str.strip, "the name of a metric"),
     "eval.mode": _one_of("min", "max"),
     "eval.patience": _at_least(1),
     "eval.min_delta": _at_least(0),
+    "eval.batch_size": _at_least(1),
+    "eval.max_samples": _at_least(1),
+    "eval.every_epochs": _at_least(1),
     "checkpoint.every_steps": _at_least(1),
     "checkpoint.every_minutes": _POSITIVE_OR_OFF,
     "checkpoint.keep_last": (lambda value: value == -1 or value > 0, "at least 1, or -1 for all"),
     "checkpoint.keep_best": (lambda value: value >= -1, "at least 0, or -1 for all"),
+    "checkpoint.mirror": (str.strip, "a URL, such as s3://bucket/run"),
     "log.every_steps": _at_least(1),
+    "log.flops_per_token": _POSITIVE_OR_OFF,
     "hub.repo_id": (re.compile(r"([\w.-]+/)?[\w.-]+").fullmatch, "a repo's name, as in user/model"),
     "hub.push": _one_of("best", "last", "checkpoints"),
 }
@@ -81,6 +90,12 @@ def validate(config: TrainerConfig) -> None:
             raise ConfigError(f"{key} must be {expected}, not {shown(tuple(key.split('.')), value)}")
     if config.data.batch_size is not None and config.data.batch_tokens is not None:
         raise ConfigError("data.batch_size and data.batch_tokens are both set; keep one and set the other to null")
+    if config.eval.every_steps is not None and config.eval.every_epochs is not None:
+        raise ConfigError("eval.every_steps and eval.every_epochs are both set; keep one and set the other to null")
+    if config.schedule.warmup_steps and config.schedule.warmup_share is not None:
+        raise ConfigError("schedule.warmup_steps and schedule.warmup_share are both set; keep one")
+    if not config.data.group_lengths and not config.data.pack:
+        raise ConfigError("data.group_lengths=false would fill the steps with padding; set data.pack=true with it")
     rate = config.optimizer.params.get("lr")
     if isinstance(rate, str | bool) or (isinstance(rate, int | float) and not 0 <= rate < math.inf):
         key = "optimizer.params.lr"

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from accel_trainer import distributed
 from accel_trainer.data.plan import Plan, plan_from_batches
 from accel_trainer.data.samples import announce_epoch, checksum_of, length_of, lengths_attribute
-from accel_trainer.data.source import Draw, Position, Source
+from accel_trainer.data.source import Position, Source, StepPlan
 from accel_trainer.errors import DataError
 from accel_trainer.seeding import derive_seed, seed_host
 
@@ -21,7 +20,7 @@ class IndexedSource(Source):
     batch_sampler: Any = None  # a DataLoader's, which then replaces the plan
     _measured: np.ndarray | None = None
 
-    def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
+    def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
         lengths = self._enter(epoch)
         plan = self._epoch_plan(epoch, lengths)
         checksum = plan.checksum()
@@ -32,8 +31,10 @@ class IndexedSource(Source):
             )
         return self._draws(epoch, plan, lengths, position["batch"] if position else 0, checksum)
 
-    def _draws(self, epoch: int, plan: Plan, lengths: np.ndarray | None, first: int, checksum: int) -> Iterator[Draw]:
-        if not distributed.is_unanimous((checksum, 0 if lengths is None else zlib.crc32(lengths.tobytes()))):
+    def _draws(
+        self, epoch: int, plan: Plan, lengths: np.ndarray | None, first: int, checksum: int
+    ) -> Iterator[StepPlan]:
+        if not self.layout.all_equal((checksum, 0 if lengths is None else zlib.crc32(lengths.tobytes()))):
             raise DataError(
                 "the processes have planned different batches; give each the whole dataset, in the same order and with "
                 "the same sampler, and call set_seed before shuffling or splitting it"
@@ -42,7 +43,7 @@ class IndexedSource(Source):
             indices = plan[batch]
             position = {"batch": batch + 1, "batches": len(plan), "samples": len(plan.order), "plan": checksum}
             known = None if lengths is None else lengths[indices].tolist()
-            yield self._deal(indices, indices, known, derive_seed(self.seed, "load", epoch, batch), position)
+            yield self._plan_step(indices, indices, known, derive_seed(self.seed, "load", epoch, batch), position)
 
     def fetch(self, items: list[Any]) -> list[Any]:
         if fetch_many := getattr(self.data, "__getitems__", None):

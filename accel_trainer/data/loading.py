@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from accel_trainer.data.plan import cut
+from accel_trainer.data.plan import split_microbatches
 from accel_trainer.data.samples import count_tokens, rows_of
-from accel_trainer.data.source import Draw, Source
+from accel_trainer.data.source import Source, StepPlan
 from accel_trainer.data.transfer import Transfer, map_leaves, pinned
 from accel_trainer.distributed import STOP_SIGNALS
 from accel_trainer.seeding import seed_host
@@ -22,7 +22,7 @@ _Order = list[tuple[int, list[Any], list[int] | None]]
 
 
 @dataclass(slots=True)
-class Step:
+class StepBatches:
     """This process's micro-batches. One of size 0 is a filler: it is run, and counts for nothing."""
 
     batches: list[Any]
@@ -41,20 +41,20 @@ class Step:
             for batch, counted in zip(batches, counts, strict=True)
         ]
 
-    def pin_memory(self) -> "Step":
+    def pin_memory(self) -> "StepBatches":
         """The DataLoader calls this on its pinning thread."""
         self.batches = map_leaves(pinned, self.batches)
         return self
 
 
-class _StepMaker(Dataset[Step]):
+class _StepLoader(Dataset[StepBatches]):
     """The part of loading that a worker does."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __getitem__(self, order: _Order) -> Step:
-        step = Step([], [], 0, 0)
+    def __getitem__(self, order: _Order) -> StepBatches:
+        step = StepBatches([], [], 0, 0)
         for seed, items, lengths in order:
             seed_host(seed)
             samples = self._source.fetch(items)
@@ -83,22 +83,22 @@ class Loader:
         self._pin = device.type == "cuda"
         self._transfer = Transfer(device)
 
-    def load_one(self, source: Source, draw: Draw) -> Step:
-        return self._on_device(_StepMaker(source)[self._order(source, draw)])
+    def load_one(self, source: Source, draw: StepPlan) -> StepBatches:
+        return self._on_device(_StepLoader(source)[self._order(source, draw)])
 
-    def load(self, source: Source, draws: Iterator[Draw]) -> Generator[tuple[Draw, Step], None, None]:
+    def load(self, source: Source, draws: Iterator[StepPlan]) -> Generator[tuple[StepPlan, StepBatches], None, None]:
         """Close the generator when leaving early, which ends the workers."""
         if not source.config.num_workers:
             yield from ((draw, self.load_one(source, draw)) for draw in draws)
             return
-        sent: deque[Draw] = deque()
+        sent: deque[StepPlan] = deque()
 
         def orders() -> Iterator[_Order]:
             for draw in draws:
                 sent.append(draw)
                 yield self._order(source, draw)
 
-        maker = _StepMaker(source)
+        maker = _StepLoader(source)
         loader = DataLoader(
             maker,
             batch_size=None,
@@ -116,15 +116,20 @@ class Loader:
             # A traceback can keep the iterator alive, and at exit workers that ignore SIGTERM would be waited for.
             steps._shutdown_workers()
 
-    def _order(self, source: Source, draw: Draw) -> _Order:
-        lengths = draw.shares[source.rank]
-        pieces = cut(draw.shares, source.rank, self.max_rows, source.config.micro_batch_tokens)
+    def _order(self, source: Source, draw: StepPlan) -> _Order:
+        lengths = draw.rank_lengths[source.layout.data_rank]
+        pieces = split_microbatches(
+            draw.rank_lengths, source.layout.data_rank, self.max_rows, source.config.micro_batch_tokens
+        )
         order: _Order = []
         for number, piece in enumerate(pieces):
-            seed, part = draw.seed + number * source.processes + source.rank, slice(piece.start, piece.stop)
-            order.append((seed, draw.items[part], lengths[part]) if piece else (seed, [draw.spare], None))
+            seed, part = (
+                draw.seed + number * source.layout.data_size + source.layout.data_rank,
+                slice(piece.start, piece.stop),
+            )
+            order.append((seed, draw.items[part], lengths[part]) if piece else (seed, [draw.dummy_item], None))
         return order
 
-    def _on_device(self, step: Step) -> Step:
+    def _on_device(self, step: StepBatches) -> StepBatches:
         step.batches = self._transfer(step.batches)
         return step

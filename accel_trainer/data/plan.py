@@ -60,7 +60,7 @@ def plan_from_batches(batches: Sequence[Sequence[int]]) -> Plan:
     return Plan(np.array([index for batch in batches for index in batch], dtype=np.int64), ends - sizes, ends)
 
 
-def deal(count: int, lengths: Sequence[int] | None, processes: int) -> list[list[int]]:
+def assign_to_ranks(count: int, lengths: Sequence[int] | None, processes: int) -> list[list[int]]:
     """Each process's places in a batch. Known lengths are balanced, and each share then starts with its longest."""
     if lengths is None:
         edges = [-(-count * process // processes) for process in range(processes + 1)]
@@ -77,7 +77,9 @@ def deal(count: int, lengths: Sequence[int] | None, processes: int) -> list[list
     return shares
 
 
-def cut(shares: Sequence[Sequence[int]], rank: int, max_rows: int | None, max_tokens: int | None) -> list[range]:
+def split_microbatches(
+    shares: Sequence[Sequence[int]], rank: int, max_rows: int | None, max_tokens: int | None
+) -> list[range]:
     """One process's micro-batches, given the lengths in every share, longest first.
 
     Every process gets equally many, because a sharded forward pass is a collective. Empty ones make up the number.

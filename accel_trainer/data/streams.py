@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
 
-from accel_trainer import distributed
-from accel_trainer.data.plan import deal
+from accel_trainer.data.plan import assign_to_ranks
 from accel_trainer.data.samples import checksum_of, length_of
-from accel_trainer.data.source import Draw, Position, Source
+from accel_trainer.data.source import Position, Source, StepPlan
 from accel_trainer.errors import DataError
 from accel_trainer.seeding import derive_seed, seed_host
 
@@ -38,17 +37,17 @@ class StreamSource(Source):
 
     _readers = 1  # how many streams make up a global batch
 
-    def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
+    def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
         batches = self._batches(epoch, position)
         first = list(islice(batches, 1))
-        if not distributed.is_unanimous([after["checksum"] for *_, after in first]):
+        if not self.layout.all_equal([after["checksum"] for *_, after in first]):
             raise DataError(
                 "the stream gives each process other samples. If each has its own share, set "
                 "data.split_by_process=true; otherwise seed the stream alike on all"
             )
         for samples, places, lengths, after in chain(first, batches):
             seed = derive_seed(self.seed, "load", epoch, after["chunk"], after["batch"])
-            yield self._deal(samples, places, lengths, seed, after)
+            yield self._plan_step(samples, places, lengths, seed, after)
 
     def _batches(
         self, epoch: int, position: Position | None
@@ -78,7 +77,7 @@ class StreamSource(Source):
 
     def _read(self, samples: Iterator[Any]) -> list[Any]:
         if self.config.batch_tokens is None:
-            size = (self.batch_size + self._readers - 1 - self.rank % self._readers) // self._readers
+            size = (self.batch_size + self._readers - 1 - self.layout.data_rank % self._readers) // self._readers
             batch = list(islice(samples, size))
             return [] if self.config.drop_last and len(batch) < size else batch
         pool, room = [], _BATCHES_IN_A_POOL * self.config.batch_tokens // self._readers
@@ -115,23 +114,23 @@ class StreamSource(Source):
 class SplitStreamSource(StreamSource):
     """Each process has a stream of its own and fills its part of the budget. The epoch lasts until all have ended."""
 
-    def draws(self, epoch: int, position: Position | None = None) -> Iterator[Draw]:
-        self._readers = self.processes
-        own = position["processes"][self.rank] if position else None
+    def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
+        self._readers = self.layout.data_size
+        own = position["processes"][self.layout.data_rank] if position else None
         batches = self._batches(epoch, own)
         for step in count(position["batch"] if position else 0):
             samples, places, lengths, own = next(batches, ([], [], None, own))
-            order = deal(len(samples), lengths, 1)[0]
-            reports = distributed.gather(([lengths[i] if lengths else 0 for i in order], own))
+            order = assign_to_ranks(len(samples), lengths, 1)[0]
+            reports = self.layout.all_gather(([lengths[i] if lengths else 0 for i in order], own))
             shares = [share for share, _ in reports]
             if not any(shares):
                 return
-            spares = samples if all(shares) else list(chain.from_iterable(distributed.gather(samples[:1])))
-            yield Draw(
+            spares = samples if all(shares) else list(chain.from_iterable(self.layout.all_gather(samples[:1])))
+            yield StepPlan(
                 items=[samples[i] for i in order],
-                places=[(self.rank, *places[i]) for i in order],
-                shares=shares,
-                spare=spares[0],
+                order_keys=[(self.layout.data_rank, *places[i]) for i in order],
+                rank_lengths=shares,
+                dummy_item=spares[0],
                 seed=derive_seed(self.seed, "load", epoch, step),
                 position={"batch": step + 1, "processes": [theirs for _, theirs in reports]},
             )

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from accel_trainer import distributed
-from accel_trainer.data.loading import Step
+from accel_trainer.data.loading import StepBatches
 from accel_trainer.means import Means, Scalar
 from accel_trainer.optimization.update import Measured, Outcome
 from accel_trainer.state import TrainState
@@ -61,7 +61,9 @@ class Reporter:
         for scalars in held if counts else ():
             self._logged.add(scalars)
 
-    def add_step(self, step: Step, samples: int, outcomes: list[tuple[str, Outcome]], rates: dict[str, Any]) -> None:
+    def add_step(
+        self, step: StepBatches, samples: int, outcomes: list[tuple[str, Outcome]], rates: dict[str, Any]
+    ) -> None:
         for name, outcome in outcomes:
             norm: Measured = {"grad_norm": outcome.grad_norm}, 1
             for scalars, weight in [*outcome.measured, norm]:

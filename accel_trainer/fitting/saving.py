@@ -56,7 +56,7 @@ class Saver:
             self._on_save(path)
 
     def flags(self) -> list[int]:
-        """This process's view, for `distributed.maximum` and then `is_due`."""
+        """This process's view, for `distributed.all_reduce_max` and then `is_due`."""
         minutes = self._config.checkpoint.every_minutes
         is_late = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         return [self.checkpoints.has_outcome, is_late]

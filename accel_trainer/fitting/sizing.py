@@ -10,8 +10,8 @@ from accelerate import Accelerator
 
 from accel_trainer import distributed
 from accel_trainer.config.schema import DataConfig
-from accel_trainer.data.feed import Feed
-from accel_trainer.data.loading import Loader, Step
+from accel_trainer.data.loading import Loader, StepBatches
+from accel_trainer.data.training import TrainingData
 from accel_trainer.errors import ConfigError, TrainingError
 from accel_trainer.optimization.engine import Engine
 
@@ -47,12 +47,12 @@ class Sizer:
                 "memory leaves the others waiting inside the forward pass; set it to a number"
             )
 
-    def find_size(self, feed: Feed, train_on: Callable[[Step], None]) -> None:
+    def find_size(self, feed: TrainingData, train_on: Callable[[StepBatches], None]) -> None:
         """Where a step cannot safely be done again, try the heaviest one beforehand."""
         unsafe = distributed.has_group() or len(self._engine.trained) > 1
         if not (self._auto and unsafe) or self._rehearsed_on == distributed.world_size():
             return
-        draw = feed.heaviest()
+        draw = feed.largest_step()
         while True:
             step, failed = self.loader.load_one(feed.source, draw), False
             try:
@@ -60,13 +60,13 @@ class Sizer:
                     train_on(step)
             except torch.OutOfMemoryError:
                 failed = True
-            any_failed, rows = distributed.maximum([failed, max(step.sizes)])
+            any_failed, rows = distributed.all_reduce_max([failed, max(step.sizes)])
             if not any_failed:
                 break
             halve(self.loader, rows, "on the heaviest batch")
         self._rehearsed_on = distributed.world_size()
 
-    def fits(self, step: Step, train_on: Callable[[Step], None]) -> bool:
+    def fits(self, step: StepBatches, train_on: Callable[[StepBatches], None]) -> bool:
         """Train on the step. False means that nothing has changed, and that it must be loaded again, cut finer."""
         if not self._auto:
             train_on(step)

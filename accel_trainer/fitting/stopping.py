@@ -86,7 +86,7 @@ class Stopper:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def flags(self, has_progressed: bool) -> list[int]:
-        """This process's view, for `distributed.maximum` and then `reason`. Time runs out only after some progress."""
+        """This process's view. Time runs out only after some progress."""
         now = time.monotonic()
         if now >= self._next_look:
             self._look_around()
@@ -103,7 +103,7 @@ class Stopper:
 
     def signalled(self) -> bool:
         """Every process calls this."""
-        agreed = distributed.maximum([self.signal])[0]
+        agreed = distributed.all_reduce_max([self.signal])[0]
         self.signal = agreed or self.signal
         return agreed != 0
 

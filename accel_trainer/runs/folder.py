@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import distributed
+from accel_trainer.config.history import added_defaults
 from accel_trainer.config.redaction import NOT_STORED, secret_values, storable
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.text import write_yaml
@@ -204,6 +205,7 @@ def _check_unchanged(start: Start, folder: Path) -> None:
 
 
 def _report_overrides(stored: dict[str, Any], current: dict[str, Any], ignored: tuple[str, ...]) -> None:
+    stored = added_defaults() | stored
     for key in stored | current:
         before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
         if before == after or key.startswith(ignored):

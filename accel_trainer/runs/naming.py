@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from accel_trainer.config.history import added_defaults
 from accel_trainer.config.redaction import NOT_STORED, storable
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.trees import Tree, as_tree, flatten
@@ -19,6 +20,9 @@ _INCIDENTAL_KEYS = (
     "debug",
     "train.max_time",
     "train.find_unused_parameters",
+    "train.timeout",
+    "train.activation_checkpointing",
+    "data.pack",
     "data.micro_batch_size",
     "data.micro_batch_tokens",
     "data.num_workers",
@@ -33,10 +37,11 @@ def experiment_id(config: TrainerConfig | Mapping[str, Any]) -> str:
 
 def id_of_settings(tree: Tree) -> str:
     """A value from the environment counts like any other. Secrets do not, nor do nulls, which they resume as."""
+    added = added_defaults()
     settings = {
         key: canonical_precision(value) if key == "precision" else value
         for key, value in flatten(storable(tree, templates=False)).items()
-        if value not in (None, NOT_STORED) and not _is_incidental(key)
+        if value not in (None, NOT_STORED) and not _is_incidental(key) and value != added.get(key)
     }
     with_text_keys = json.loads(json.dumps(settings))  # keys of mixed types cannot be sorted
     return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()[:12]

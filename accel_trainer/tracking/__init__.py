@@ -1,7 +1,8 @@
 """Metrics, the live view, log files, TensorBoard and pictures."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from accel_trainer.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from accel_trainer.tracking.decorators import timer as timer
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     from accel_trainer.tracking.parameters import parameter_table as parameter_table
     from accel_trainer.tracking.tracker import Tracker as Tracker
 
-# Imported on first use, so that the command line reads metrics without waiting for torch.
-_HOMES = {
+_MODULES = {
     "RunningMean": "means",
     "Tracker": "tracker",
     "count_parameters": "parameters",
@@ -32,10 +32,4 @@ _HOMES = {
     "video_grid": "media",
     "when": "decorators",
 }
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__, __getattr__, __dir__ = lazy_exports(__name__, _MODULES)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_trainer.data.plan import cut, deal, plan_by_count, plan_by_tokens
+from accel_trainer.data.plan import assign_to_ranks, plan_by_count, plan_by_tokens, split_microbatches
 
 lengths_lists = st.lists(st.integers(0, 300), min_size=1, max_size=200)
 seeds = st.none() | st.integers(0, 2**63 - 1)
@@ -41,8 +41,8 @@ def test_token_batches_waste_little_and_still_mix():
 
 
 @given(lengths_lists, st.integers(1, 9), st.booleans())
-def test_dealing_gives_each_sample_to_one_process_and_leaves_none_idle(lengths, processes, known):
-    shares = deal(len(lengths), lengths if known else None, processes)
+def test_assignment_gives_each_sample_to_one_process_and_leaves_none_idle(lengths, processes, known):
+    shares = assign_to_ranks(len(lengths), lengths if known else None, processes)
     assert sorted(place for share in shares for place in share) == list(range(len(lengths)))
     assert sum(map(bool, shares)) == min(processes, len(lengths))
 
@@ -50,14 +50,14 @@ def test_dealing_gives_each_sample_to_one_process_and_leaves_none_idle(lengths, 
 @given(st.sampled_from([8, 64]), st.integers(32, 40), st.integers(0, 7))
 def test_the_busiest_process_is_within_five_percent(processes, each, extra):
     lengths = protein_lengths(processes * each + extra).tolist()
-    loads = [sum(lengths[place] for place in share) for share in deal(len(lengths), lengths, processes)]
+    loads = [sum(lengths[place] for place in share) for share in assign_to_ranks(len(lengths), lengths, processes)]
     assert max(loads) <= 1.05 * np.mean(loads)
 
 
 @given(lengths_lists, st.integers(1, 5), st.none() | st.integers(1, 9), st.none() | st.integers(1, 600))
 def test_micro_batches_keep_their_limits_and_are_equally_many(lengths, processes, rows, tokens):
-    shares = [[lengths[place] for place in share] for share in deal(len(lengths), lengths, processes)]
-    cuts = [cut(shares, rank, rows, tokens) for rank in range(processes)]
+    shares = [[lengths[place] for place in share] for share in assign_to_ranks(len(lengths), lengths, processes)]
+    cuts = [split_microbatches(shares, rank, rows, tokens) for rank in range(processes)]
     assert len({len(pieces) for pieces in cuts}) == 1
     for share, pieces in zip(shares, cuts, strict=True):
         assert [i for piece in pieces for i in piece] == list(range(len(share)))

@@ -6,37 +6,37 @@ from dataclasses import replace
 from typing import Any
 
 from accel_trainer.data.indexed import IndexedSource
-from accel_trainer.data.loading import Loader, Step
+from accel_trainer.data.loading import Loader, StepBatches
 from accel_trainer.data.samples import announce_epoch
-from accel_trainer.data.source import Draw, Position, Source
+from accel_trainer.data.source import Position, Source, StepPlan
 from accel_trainer.data.streams import SplitStreamSource
-from accel_trainer.distributed import is_unanimous, main_logger
+from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError, DataError
 
 logger = main_logger(__name__)
 
 
-class Feed:
+class TrainingData:
     def __init__(self, source: Source, loader: Loader) -> None:
         self.source = source
         self.epoch = 0
         self._loader = loader
         self._fingerprint = source.fingerprint()
-        if isinstance(source, IndexedSource) and not is_unanimous(self._fingerprint):
+        if isinstance(source, IndexedSource) and not source.layout.all_equal(self._fingerprint):
             logger.warning(
                 "The same index gives the processes different samples. Unless the dataset augments from a generator of "
                 "its own, samples will be lost and repeated: call set_seed before shuffling or splitting it."
             )
         self._position: Position | None = None  # None at the start of an epoch
-        self._draws: Iterator[Draw] | None = None
-        self._ahead: deque[Draw] = deque()  # drawn but not done; kept because a stream cannot give them again
-        self._steps: Generator[tuple[Draw, Step], None, None] | None = None
+        self._draws: Iterator[StepPlan] | None = None
+        self._ahead: deque[StepPlan] = deque()  # drawn but not done; kept because a stream cannot give them again
+        self._steps: Generator[tuple[StepPlan, StepBatches], None, None] | None = None
 
     @property
     def just_ended_epoch(self) -> bool:
         return self.epoch > 0 and self._position is None
 
-    def next(self) -> Step:
+    def next(self) -> StepBatches:
         """Load the step at the position. Follow it with `advance`, or with `close` to get the same step again."""
         if self._steps is None:
             self._steps = self._loader.load(self.source, self._upcoming(self._open_epoch()))
@@ -53,32 +53,32 @@ class Feed:
         if draw.ends_epoch:
             self._forget_epoch()
             self.epoch, self._position = self.epoch + 1, None
-        return sum(map(len, draw.shares))
+        return sum(map(len, draw.rank_lengths))
 
     def close(self) -> None:
         if self._steps is not None:
             self._steps.close()
             self._steps = None
 
-    def reclaim(self, evaluated: Source) -> None:
+    def restore_epoch(self, evaluated: Source) -> None:
         """An evaluation has announced epoch 0, perhaps to the collator or the dataset that training uses too."""
         if self._draws is not None and (isinstance(self.source, IndexedSource) or evaluated.data is self.source.data):
             self.source.set_epoch(self.epoch)
         else:
             announce_epoch(self.source.collate_fn, self.epoch, self.source.seed)
 
-    def heaviest(self) -> Draw:
+    def largest_step(self) -> StepPlan:
         """For sizing micro-batches: this epoch's draw with the most tokens, or of a stream the next one."""
         if isinstance(self.source, IndexedSource):
-            return max(self.source.draws(self.epoch), key=_cost)
+            return max(self.source.step_plans(self.epoch), key=_cost)
         return next(self._upcoming(self._open_epoch()))
 
-    def _open_epoch(self) -> Iterator[Draw]:
+    def _open_epoch(self) -> Iterator[StepPlan]:
         if self._draws is None:
-            self._draws = _marking_last(self.source.draws(self.epoch, self._position), self.epoch)
+            self._draws = _marking_last(self.source.step_plans(self.epoch, self._position), self.epoch)
         return self._draws
 
-    def _upcoming(self, draws: Iterator[Draw]) -> Iterator[Draw]:
+    def _upcoming(self, draws: Iterator[StepPlan]) -> Iterator[StepPlan]:
         yield from list(self._ahead)
         for draw in draws:
             self._ahead.append(draw)
@@ -98,7 +98,7 @@ class Feed:
             "data.length_multiple": config.length_multiple if config.batch_tokens else None,
             "data.shuffle": config.shuffle,
             "the kind of data": "a dataset" if isinstance(source, IndexedSource) else "a stream",
-            "the number of split streams": source.processes if isinstance(source, SplitStreamSource) else 1,
+            "the number of split streams": source.layout.data_size if isinstance(source, SplitStreamSource) else 1,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class Feed:
             )
 
 
-def _marking_last(draws: Iterator[Draw], epoch: int) -> Iterator[Draw]:
+def _marking_last(draws: Iterator[StepPlan], epoch: int) -> Iterator[StepPlan]:
     if (current := next(draws, None)) is None:
         hint = "; a generator can be read only once, so pass an object with __iter__" if epoch else ""
         raise DataError(f"train_data gave no samples in epoch {epoch + 1}{hint}")
@@ -137,6 +137,6 @@ def _marking_last(draws: Iterator[Draw], epoch: int) -> Iterator[Draw]:
     yield replace(current, ends_epoch=True)
 
 
-def _cost(draw: Draw) -> tuple[int, int]:
-    longest = max(share[0] for share in draw.shares if share)
-    return max(longest, 1) * max(map(len, draw.shares)), longest
+def _cost(draw: StepPlan) -> tuple[int, int]:
+    longest = max(share[0] for share in draw.rank_lengths if share)
+    return max(longest, 1) * max(map(len, draw.rank_lengths)), longest
