@@ -19,6 +19,8 @@ def check_trackers(names: list[str]) -> None:
     """Accelerate itself drops a tracker whose package is missing, without a word."""
     missing = set(LoggerType.list()) - {str(tracker) for tracker in get_available_trackers()}
     for name in names:
+        if name == "tensorboard":  # written by us, and not through Accelerate
+            continue
         if name not in LOGGER_TYPE_TO_CLASS:
             raise ConfigError(f"log.trackers: {name!r} is unknown; choose from {', '.join(LOGGER_TYPE_TO_CLASS)}")
         if name in missing:

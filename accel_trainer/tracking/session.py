@@ -1,6 +1,7 @@
 """What a Trainer reports, and all the places that it goes to."""
 
 import time
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from accel_trainer.tracking.formatting import format_metric, format_metrics
 from accel_trainer.tracking.jsonl import MetricsFile
 from accel_trainer.tracking.parameters import Model, parameter_table
 from accel_trainer.tracking.routing import start_routing, stop_routing
-from accel_trainer.tracking.services import Services, check_trackers
+from accel_trainer.tracking.services import Services
 from accel_trainer.tracking.tracker import Tracker
 from accel_trainer.tracking.view import GAUGES, facts_table, summary
 
@@ -31,11 +32,8 @@ class RunTracking:
     def __init__(
         self, run_dir: Path, accelerator: Accelerator, trackers: list[str], flat_config: Mapping[str, Any]
     ) -> None:
-        self._service_names = [name for name in dict.fromkeys(trackers) if name != "tensorboard"]
-        check_trackers(self._service_names)
         self._run_dir = Path(run_dir)
         self._accelerator = accelerator
-        self._config = flat_config
         self.tracker = Tracker(log_file=self._run_dir / "train.log")
         self._board, self._output = self.tracker.board, self.tracker.output
         self._background = self._output.background
@@ -45,13 +43,28 @@ class RunTracking:
         self._services: Services | None = None
         self._has_rewound = False
         self._last_split = TRAIN
-        if self._output.is_main and "tensorboard" in trackers:
+        self.reconfigure(trackers, flat_config)
+        self._background.flushes.append(self._file.flush)
+        start_routing(self._output)  # already now, so that train.log also tells how a resume went
+
+    def reconfigure(self, trackers: list[str], flat_config: Mapping[str, Any]) -> None:
+        """Apply edits of the config. Call it before `open`, or after `close`."""
+        self._config = flat_config
+        self._service_names = [name for name in dict.fromkeys(trackers) if name != "tensorboard"]
+        if "tensorboard" not in trackers and self._writer is not None:
+            self._background.flushes.remove(self._writer.flush)
+            self.tracker.writer = self._writer = None
+        elif "tensorboard" in trackers and self._writer is None and self._output.is_main:
             from accel_trainer.tracking import events
 
             self.tracker.writer = self._writer = events.RunWriter(self._run_dir / "tensorboard")
             self._background.flushes.append(self._writer.flush)
-        self._background.flushes.append(self._file.flush)
-        start_routing(self._output)  # already now, so that train.log also tells how a resume went
+
+    def log_fatal(self, error: BaseException) -> None:
+        """Write the error that ends the run, with its traceback, to train.log. Any process may call it."""
+        text = "".join(traceback.format_exception(error)).rstrip()
+        self._background.submit(self._output._log, f"fatal error: {text}")
+        self._background.drain()
 
     def open(self, step: int) -> None:
         """Drop the records after `step`, and start the live view."""
@@ -68,7 +81,7 @@ class RunTracking:
     def close_view(self) -> None:
         self._output.close_view()
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         try:
             self._output.close()
         finally:

@@ -16,6 +16,7 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.tracking import background, output
 from accel_trainer.tracking.routing import stop_routing
+from accel_trainer.tracking.services import check_trackers
 from accel_trainer.tracking.session import RunTracking
 from tests.support.processes import Job, run_processes
 from tests.tracking.readers import events, eventually, scalars, strict_records
@@ -279,6 +280,6 @@ def test_accelerates_trackers_get_the_records_and_cannot_end_the_run(calls, caps
 def test_unknown_and_missing_trackers_are_named(monkeypatch):
     monkeypatch.setattr(accelerate_tracking, "_available_trackers", [])
     with pytest.raises(ConfigError, match="pip install wandb"):
-        opened(trackers=["wandb"])
+        check_trackers(["tensorboard", "wandb"])
     with pytest.raises(ConfigError, match=r"'wand' is unknown.*wandb"):
-        opened(trackers=["wand"])
+        check_trackers(["wand"])
