@@ -1,10 +1,12 @@
 """A checkpoint's weights as a folder to publish: whole, optionally cast, and loadable by `from_pretrained`."""
 
+import copy
 import inspect
 import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +19,14 @@ from torch import nn
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.frozen import fingerprints
 from accel_trainer.checkpoint.names import ModuleView, some_of
-from accel_trainer.checkpoint.pretrained import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, is_peft
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import write_tensors
+from accel_trainer.checkpoint.tokenizer import save_tokenizer as save_tokenizer
+from accel_trainer.checkpoint.tokenizer import saved_tokenizer, write_tokenizer
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import flush_to_disk
+from accel_trainer.integrations.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, is_peft
 from accel_trainer.wrappers import bare_name, unwrap
 
 logger = logging.getLogger(__name__)
@@ -37,16 +41,32 @@ def export_checkpoint(
     model: nn.Module | None = None,
     dtype: torch.dtype | None = None,
     tokenizer: Any = None,
+    member: str | None = None,
+    merge: bool = False,
 ) -> Path:
     """Write the weights, the EMA's if there is one, to `folder`. One process does it alone; `model` stays as it is."""
     checkpoint, folder = StoredCheckpoint(Path(checkpoint_path)), Path(folder).expanduser()
     if store.is_ours(folder):
         raise CheckpointError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
     weights = _read_weights(checkpoint)
+    frozen = checkpoint.model().entry["frozen"]
+    if member is not None:
+        prefix = f"{member}."
+        weights = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+        frozen = {name.removeprefix(prefix): frozen[name] for name in frozen if name.startswith(prefix)}
+        if model is None or not (weights or frozen):
+            raise CheckpointError(f"cannot export a model named {member!r}. Give the name of one of the run's models.")
+        model = unwrap(model).get_submodule(member)
     view = ModuleView(unwrap(model)) if model is not None else None
     if view is not None and any(map(is_sharded, view.state.values())):
         view = None  # using a sharded model would need the other processes
-    frozen = checkpoint.model().entry["frozen"]
+    if merge:
+        if view is None or not is_peft(view.module):
+            raise CheckpointError("merge=True needs a PEFT model that is not sharded.")
+        whole = copy.deepcopy(view.module)
+        ModuleView(whole).load(_frozen_base(view, frozen) | weights)
+        view, frozen = ModuleView(whole.merge_and_unload()), {}
+        weights = view.state
     if view is not None and frozen and not is_peft(view.module):
         weights = _frozen_base(view, frozen) | weights
     weights = {name: _cast(name, tensor, dtype) for name, tensor in weights.items()}
@@ -57,7 +77,9 @@ def export_checkpoint(
             else:
                 _save_directly(checkpoint, weights, dtype, draft)
             if tokenizer is not None:
-                tokenizer.save_pretrained(str(draft))
+                write_tokenizer(tokenizer, draft)
+            elif saved := saved_tokenizer(checkpoint.path.absolute().parent.parent):
+                shutil.copytree(saved, draft, dirs_exist_ok=True)
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder}: {error}. Check the path and the disk.") from error
     return folder
@@ -134,7 +156,7 @@ def _save_through(view: ModuleView, weights: dict[str, torch.Tensor], draft: Pat
     noted = {key: getattr(config, key) for key in ("dtype", "architectures") if hasattr(config, key)}
     takes_state = is_peft(model) or "state_dict" in inspect.signature(model.save_pretrained).parameters
     try:
-        with _wearing(model, weights):
+        with _substituted(model, weights):
             model.save_pretrained(str(draft), **({"state_dict": ModuleView(model).state} if takes_state else {}))
     finally:
         for key, value in noted.items():
@@ -143,7 +165,7 @@ def _save_through(view: ModuleView, weights: dict[str, torch.Tensor], draft: Pat
 
 
 @contextmanager
-def _wearing(model: nn.Module, weights: dict[str, torch.Tensor]) -> Iterator[None]:
+def _substituted(model: nn.Module, weights: dict[str, torch.Tensor]) -> Iterator[None]:
     """Put other tensors in the model's slots for a while. Its own, which DDP and optimizers hold, are not written."""
     originals: list[tuple[dict[str, Any], str, torch.Tensor]] = []
     stand_ins: dict[int, torch.Tensor] = {}  # keeps tied weights tied

@@ -57,7 +57,7 @@ def set_aside(path: Path) -> None:
             logger.warning("could not set %s aside: %s", path, error.strerror)
 
 
-def tidy(folder: Path, spare: Path) -> None:
+def clean_up(folder: Path, spare: Path) -> None:
     """Finish or undo what a crash interrupted."""
     for path in list(folder.iterdir()):
         leftover = _LEFTOVER.fullmatch(path.name)
@@ -73,7 +73,7 @@ def tidy(folder: Path, spare: Path) -> None:
                 path.rename(path.with_suffix(""))
 
 
-def adopt(source: Path, path: Path) -> None:
+def copy_in(source: Path, path: Path) -> None:
     """Bring in a checkpoint from elsewhere: as hard links where the disk allows, else as a copy."""
     draft = new_draft(path)
     draft.mkdir(parents=True)
@@ -98,7 +98,7 @@ def _empty(trash: Path, name: str) -> None:
         files = []
     for file in files:
         (trash / file).unlink(missing_ok=True)
-    # NFS keeps a deleted file under such a name while it is open. The next tidy removes the folder.
+    # NFS keeps a deleted file under such a name while it is open. The next clean_up removes the folder.
     remaining = [file.name for file in trash.iterdir()]
     if not remaining:
         trash.rmdir()

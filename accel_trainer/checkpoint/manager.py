@@ -22,12 +22,12 @@ from accel_trainer.checkpoint.frozen import FrozenBase
 from accel_trainer.checkpoint.generators import Generators
 from accel_trainer.checkpoint.manifest import FORMAT, DamagedError
 from accel_trainer.checkpoint.objects import Snapshot, capture, restore
-from accel_trainer.checkpoint.pretrained import Packaging, describe, warn_of_weights_beside_adapter
 from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
-from accel_trainer.checkpoint.retention import Standings, steps_to_keep
+from accel_trainer.checkpoint.retention import BestMetric, steps_to_keep
 from accel_trainer.checkpoint.staging import HostBuffers, wait_for_devices
 from accel_trainer.checkpoint.writer import Save
 from accel_trainer.errors import CheckpointError, ConfigError
+from accel_trainer.integrations.export import ExportFormat, export_format, warn_of_weights_beside_adapter
 
 logger = distributed.main_logger(__name__)
 
@@ -53,17 +53,18 @@ class Checkpoints:
         save_frozen: bool = True,
         random_state: bool = True,
     ) -> None:
-        _validate(keep_last, keep_best, mode, patience, min_delta)
+        validate_settings(keep_last, keep_best, mode, patience, min_delta)
         self.folder = Path(folder).expanduser().absolute()
         self.keep_last, self.keep_best, self.patience, self.min_delta = keep_last, keep_best, patience, min_delta
-        self._standings = Standings(mode)
+        self._best = BestMetric(mode)
         self._last_recorded: tuple[int, str] | None = None
-        self._knows_folder = False
+        self._best_is_known = False
         self._buffers = HostBuffers() if background else None
         self._base = None if save_frozen else FrozenBase()
         self._random_state = random_state
-        self._packaging: Packaging | None = None
+        self._export_format: ExportFormat | None = None
         self._save: Save | None = None
+        self._protected_step: int | None = None
 
     @property
     def steps(self) -> list[int]:
@@ -72,33 +73,33 @@ class Checkpoints:
 
     @property
     def best_step(self) -> int | None:
-        return self._standings.best_step
+        return self._best.best_step
 
     @property
     def best_metric(self) -> float | None:
-        return self._standings.best_metric
+        return self._best.best_metric
 
     @property
     def history(self) -> list[tuple[int, float]]:
         """Each new best so far, as (step, metric)."""
-        return list(self._standings.history)
+        return list(self._best.history)
 
     @property
     def patience_left(self) -> int | None:
-        return None if self.patience is None else max(self.patience - self._standings.since_best, 0)
+        return None if self.patience is None else max(self.patience - self._best.since_best, 0)
 
     @property
     def should_stop(self) -> bool:
-        return self.patience_left == 0 and self._standings.since_best > 0
+        return self.patience_left == 0 and self._best.since_best > 0
 
     def record(self, step: int, metric: SupportsFloat) -> bool:
         """Count one evaluation, with the main process's value. True if it is a new best."""
         step, value = _as_step(step), distributed.on_main(lambda: _as_metric(metric))
-        self._meet_folder(step)
+        self._inherit_best(step)
         if self._last_recorded != (step, repr(value)):  # `save` may repeat what `record` was told
             self._last_recorded = step, repr(value)
-            self._standings = self._standings.after(step, value, self.min_delta)
-        return self._standings.since_best == 0
+            self._best = self._best.after(step, value, self.min_delta)
+        return self._best.since_best == 0
 
     def check(self, objects: Mapping[str, Any]) -> None:
         """Raise now for state that `save` could not store."""
@@ -109,11 +110,11 @@ class Checkpoints:
         """Returns the checkpoint's future path as soon as the state is copied. `wait` blocks until it is there."""
         step, objects = _as_step(step), self._with_generators(objects)
         self.wait()
-        self._meet_folder(step)
+        self._inherit_best(step)
         if metric is not None:
             self.record(step, metric)
         path = changes.step_path(self.folder, step)
-        draft, self._standings = distributed.on_main(lambda: (changes.new_draft(path), self._standings_at(step)))
+        draft, self._best = distributed.on_main(lambda: (changes.new_draft(path), self._best_to_store(step)))
         prepared: list[Save] = []
         distributed.on_all(lambda: prepared.append(self._prepare(step, objects, path, draft)))
         self._save = prepared[0]
@@ -155,11 +156,11 @@ class Checkpoints:
         """
         objects = self._with_generators(objects)
         self.wait()
-        path = distributed.on_main(lambda: self._find_whole(checkpoint))
+        path = distributed.on_main(lambda: self._find_intact(checkpoint))
         distributed.on_all(lambda: store.read_state(path)["step"])  # a machine that cannot see it fails here
         step = distributed.on_all(lambda: self._restore(objects, path))[0]
         if not self._holds(path):
-            distributed.on_main(lambda: self._adopt(path, step))
+            distributed.on_main(lambda: self._copy_in(path, step))
         return step
 
     def _with_generators(self, objects: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -173,26 +174,26 @@ class Checkpoints:
         snapshot = capture(objects, self._base)
         model = main_module([name for name, item in objects.items() if isinstance(item, nn.Module)])
         if model is not None:
-            if self._packaging is None:
-                self._packaging = describe(objects[model])
-                warn_of_weights_beside_adapter(objects[model], self._packaging)
-            snapshot.entries[model] |= {"omit": self._packaging.omit, "adapter": self._packaging.adapter}
-            snapshot.texts = self._packaging.texts
+            if self._export_format is None:
+                self._export_format = export_format(objects[model])
+                warn_of_weights_beside_adapter(objects[model], self._export_format)
+            snapshot.entries[model] |= {"omit": self._export_format.omit, "adapter": self._export_format.adapter}
+            snapshot.texts = self._export_format.texts
         return snapshot
 
-    def _meet_folder(self, step: int) -> None:
+    def _inherit_best(self, step: int) -> None:
         """A loop that goes on from earlier checkpoints without `load` must not rotate their best out."""
-        if not self._knows_folder:
-            self._knows_folder = True
-            earlier = distributed.on_main(lambda: store.newest_standings(self._own_checkpoints(range(step))))
-            if earlier is not None and earlier.mode == self._standings.mode:
-                self._standings = earlier
+        if not self._best_is_known:
+            self._best_is_known = True
+            earlier = distributed.on_main(lambda: store.newest_best_metric(self._own_checkpoints(range(step))))
+            if earlier is not None and earlier.mode == self._best.mode:
+                self._best = earlier
 
     def _own_checkpoints(self, steps: range) -> list[Path]:
         found = store.checkpoints_by_step(self.folder)
         return [path for at, path in found.items() if at in steps and store.is_ours(path)]
 
-    def _standings_at(self, step: int) -> Standings:
+    def _best_to_store(self, step: int) -> BestMetric:
         if later := self._own_checkpoints(range(step + 1, sys.maxsize)):
             logger.warning(
                 'saving step %d, but "latest" still means %s, which also tells other programs the "best"; '
@@ -200,39 +201,39 @@ class Checkpoints:
                 step,
                 later[-1],
             )
-        return self._standings.limited_to({*self.steps, step})
+        return self._best.limited_to({*self.steps, step})
 
     def _prepare(self, step: int, objects: Mapping[str, Any], path: Path, draft: Path) -> Save:
-        snapshot, standings = self._capture(objects), self._standings
+        snapshot, best = self._capture(objects), self._best
         if self._buffers is None:
             wait_for_devices(tensor for file in snapshot.files.values() for tensor in file.tensors.values())
         else:
-            self._buffers.detach_from_training(snapshot.files.values())
+            self._buffers.copy_to_host(snapshot.files.values())
         rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
         state = {
             "format": FORMAT,
             "step": step,
-            "metric": standings.metrics.get(step),
-            "best_step": standings.best_step,
-            "best_metric": standings.best_metric,
-            "standings": standings.to_json(),
+            "metric": best.metrics.get(step),
+            "best_step": best.best_step,
+            "best_metric": best.best_metric,
+            "standings": best.to_json(),
             "objects": snapshot.entries,
         }
-        rotate = partial(self._rotate, step, path, standings)
+        rotate = partial(self._rotate, step, path, best)
         return Save(path, draft, rank, count if snapshot.sharded else 1, snapshot.files, state, snapshot.texts, rotate)
 
-    def _rotate(self, step: int, path: Path, standings: Standings) -> None:
+    def _rotate(self, step: int, path: Path, best: BestMetric) -> None:
         found = store.checkpoints_by_step(self.folder)
         own = {at: found[at] for at in found if at <= step and changes.may_change(found[at])}
-        for at in sorted(own.keys() - steps_to_keep(own, standings, self.keep_last, self.keep_best)):
+        for at in sorted(own.keys() - steps_to_keep(own, best, self.keep_last, self.keep_best, self._protected_step)):
             changes.discard(own[at])
 
     def _forget(self, save: Save) -> None:
         self._save = None
         atexit.unregister(save.log_error)
 
-    def _start_from(self, standings: Standings) -> None:
-        self._standings, self._last_recorded, self._knows_folder = standings, None, True
+    def _set_best(self, best: BestMetric) -> None:
+        self._best, self._last_recorded, self._best_is_known = best, None, True
 
     def _locate(self, checkpoint: str | int | os.PathLike[str]) -> tuple[Path, str | int]:
         if checkpoint == "best" and self.best_step is not None and self.best_step in self.steps:
@@ -246,7 +247,7 @@ class Checkpoints:
     def _holds(self, path: Path) -> bool:
         return path.parent.resolve() == self.folder.resolve()
 
-    def _find_whole(self, checkpoint: str | int | os.PathLike[str]) -> Path:
+    def _find_intact(self, checkpoint: str | int | os.PathLike[str]) -> Path:
         source, choice = self._locate(checkpoint)
         if choice != "latest" or store.is_checkpoint(source) or not source.is_dir():
             path = store.select(source, choice)
@@ -254,25 +255,21 @@ class Checkpoints:
                 raise DamagedError(path, problems)
             return path
         # Nothing is set aside until a whole one is found, so that a relaunch cannot take the folder for a new run's.
-        path, damaged = store.newest_whole(store.checkpoints_folder(source))
+        path, damaged = store.newest_intact(store.checkpoints_folder(source))
         for skipped in filter(self._holds, damaged):
             changes.set_aside(skipped)
         return path
 
     def _restore(self, objects: Mapping[str, Any], path: Path) -> int:
         stored = StoredCheckpoint(path, verified=True)
-        standings = Standings.from_json(stored.state["standings"])
-        if standings.mode != self._standings.mode:
-            logger.warning("the mode was %s and is now %s: best starts anew", standings.mode, self._standings.mode)
-            standings = Standings(self._standings.mode)
-        self._start_from(standings)
+        self._set_best(for_mode(BestMetric.from_json(stored.state["standings"]), self._best.mode))
         restore(objects, stored, self._base)
         trains_on = any(isinstance(item, Optimizer) for item in objects.values())
         if trains_on and (unused := sorted(stored.objects.keys() - {*objects, _RANDOM_STATE})):
             logger.warning("%s also holds %s, which nothing here loads or saves again", path, ", ".join(unused))
         return stored.state["step"]
 
-    def _adopt(self, path: Path, step: int) -> None:
+    def _copy_in(self, path: Path, step: int) -> None:
         """Make this folder complete: it gets the checkpoint that was loaded from elsewhere, and the best before it."""
         sources = {step: path}
         if self.best_step is not None and self.best_step < step:
@@ -283,9 +280,17 @@ class Checkpoints:
                 sources[self.best_step] = best
         try:
             for at in sorted(sources.keys() - set(self.steps), reverse=True):
-                changes.adopt(sources[at], changes.step_path(self.folder, at))
+                changes.copy_in(sources[at], changes.step_path(self.folder, at))
         except OSError as error:
             raise CheckpointError(f"cannot copy {path} into {self.folder}: {error}. Check the disk.") from error
+
+
+def for_mode(best: BestMetric, mode: str) -> BestMetric:
+    """Metrics that were ranked in the other direction say nothing about the best."""
+    if best.mode == mode:
+        return best
+    logger.warning("the mode was %s and is now %s: best starts anew", best.mode, mode)
+    return BestMetric(mode)
 
 
 def _as_step(step: int) -> int:
@@ -301,7 +306,7 @@ def _as_metric(metric: Any) -> float:
         raise CheckpointError(f"a metric is one number, not {reprlib.repr(metric)}.") from None
 
 
-def _validate(keep_last: int, keep_best: int, mode: str, patience: int | None, min_delta: float) -> None:
+def validate_settings(keep_last: int, keep_best: int, mode: str, patience: int | None, min_delta: float) -> None:
     for name, count in (("keep_last", keep_last), ("keep_best", keep_best)):
         if not isinstance(count, int) or count < -1:
             raise ConfigError(f"{name} must be a number of checkpoints, or -1 for all, not {count!r}.")

@@ -88,13 +88,13 @@ def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: Froz
                 f'{checkpoint.path} has no {_kind(item)} named "{name}". It holds: {some_of(checkpoint.objects, 12)}.'
             )
         if stored and name in views:
-            _require_same_module(views[name], stored)
+            require_same_module(views[name], stored)
     for name, item in objects.items():
         stored = checkpoint.objects.get(name)
         if stored is None:
             logger.warning('%s has no state for "%s", which stays as it is', checkpoint.path, name)
         elif name in views:
-            _restore_module(views[name], stored)
+            restore_module(views[name], stored)
         elif isinstance(item, Optimizer):
             restore_optimizer(item, names, stored)
         else:
@@ -102,7 +102,7 @@ def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: Froz
             item.load_state_dict(stored.decode(stored.entry["state"], like))
 
 
-def _require_same_module(view: ModuleView, stored: StoredObject) -> None:
+def require_same_module(view: ModuleView, stored: StoredObject) -> None:
     frozen = stored.entry["frozen"]
     keys = stored.entry["state"].keys() | frozen.keys()
     shapes = {key: stored.tensors.shapes.get(key) for key in view.parameters.keys() & stored.entry["state"].keys()}
@@ -128,9 +128,12 @@ def _differs(parameter: torch.Tensor, shape: tuple[int, ...] | None) -> bool:
     return not nn.parameter.is_lazy(parameter) and not parameter.is_complex() and parameter.shape != shape
 
 
-def _restore_module(view: ModuleView, stored: StoredObject) -> None:
-    trees = stored.entry["state"]
-    values = {key: stored.decode(tree, view.state[key], to_device=False) for key, tree in trees.items()}
+def restore_module(view: ModuleView, stored: StoredObject, instead: Mapping[str, Any] | None = None) -> None:
+    """`instead` holds values that take the place of stored ones."""
+    values = dict(instead or {})
+    for key, tree in stored.entry["state"].items():
+        if key not in values:
+            values[key] = stored.decode(tree, view.state[key], to_device=False)
     try:
         view.load(values)
     except RuntimeError as error:

@@ -49,7 +49,7 @@ def restore_optimizer(optimizer: Any, names: dict[int, str], stored: StoredObjec
     for group, live_group in zip(settings["param_groups"], live["param_groups"], strict=True):
         group |= {key: live_group[key] for key in ("params", "param_names") if key in live_group}
 
-    like = {name: _Everywhere(parameter) for name, parameter in parameters.items() if is_sharded(parameter)}
+    like = {name: _AlwaysParameter(parameter) for name, parameter in parameters.items() if is_sharded(parameter)}
     state = stored.decode(stored.entry["state"], like=like)
     for name in like.keys() & state.keys():
         for key, value in state[name].items():  # such as Adafactor's row and column means
@@ -61,7 +61,7 @@ def restore_optimizer(optimizer: Any, names: dict[int, str], stored: StoredObjec
         _undo_casts(optimizer.state[parameters[name]], state[name], parameters[name].device)
 
 
-class _Everywhere(dict[str, torch.Tensor]):
+class _AlwaysParameter(dict[str, torch.Tensor]):
     """A live counterpart in which every entry is the parameter, since a fresh optimizer has no state to imitate."""
 
     def __init__(self, parameter: torch.Tensor) -> None:

@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel_trainer import distributed
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.frozen import fingerprints
 from accel_trainer.checkpoint.manifest import MANIFEST, check_files, is_plain_name, read_manifest
 from accel_trainer.checkpoint.names import ModuleView, some_of
-from accel_trainer.checkpoint.pretrained import ADAPTER_WEIGHTS, describe
+from accel_trainer.checkpoint.objects import require_same_module, restore_module
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.export import ADAPTER_WEIGHTS, export_format
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +98,24 @@ def load_into(
     return report
 
 
+def load_checkpoint_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Copy a checkpoint's weights, its EMA's if it has one, into the model that it was saved from.
+
+    Every process calls this, and reads only its own shards. Frozen weights that were not saved are checked, and stay.
+    """
+    view = ModuleView(model)
+
+    def load() -> None:
+        checkpoint = StoredCheckpoint(Path(path), verified=True)
+        require_same_module(view, checkpoint.model())
+        ema = checkpoint.objects.get("ema")
+        averages = {name: ema.tensors.read(key, view.state[name]) for name, key in checkpoint.averages().items() if ema}
+        restore_module(view, checkpoint.model(), averages)
+
+    distributed.on_main(lambda: check_files(Path(path), read_manifest(Path(path))))
+    distributed.on_all(load)
+
+
 def _fits(live: Any, shape: tuple[int, ...] | None) -> bool:
     return shape is None or not torch.is_tensor(live) or nn.parameter.is_lazy(live) or live.shape == shape
 
@@ -167,7 +187,7 @@ def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.
     if checkpoint not in ("best", "latest"):
         raise CheckpointError(f"{path} is one set of weights, with no checkpoint {checkpoint!r}. Give a run's folder.")
     tensors = TensorReader(files)
-    adapter = describe(model).adapter if files[0].name == ADAPTER_WEIGHTS else None
+    adapter = export_format(model).adapter if files[0].name == ADAPTER_WEIGHTS else None
     keys = {(adapter or {}).get(key, key): key for key in tensors.shapes}
     return _Source(
         path,

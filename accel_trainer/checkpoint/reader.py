@@ -16,6 +16,8 @@ from accel_trainer.checkpoint.store import read_state
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.errors import CheckpointError
 
+logger = distributed.main_logger(__name__)
+
 
 def tensor_file_name(owner: str, shard: int | None = None) -> str:
     return quote(owner, safe="") + ("" if shard is None else f".shard-{shard:05d}") + ".safetensors"
@@ -44,6 +46,19 @@ class StoredCheckpoint:
                 "Give load_weights one of its .safetensors files."
             )
         return self.objects[name]
+
+    def averages(self) -> dict[str, str]:
+        """For each name of the model that the "ema" object covers, that tensor's name there. Tied names share one."""
+        ema, model = self.objects.get("ema"), self.model().entry
+        if ema is None:
+            return {}
+        names = {name: name for name in (*model["state"], *model["frozen"]) if name in ema.tensors.shapes}
+        for alias, name in model["tied"].items():
+            if name in names or alias in names:
+                names[name] = names[alias] = names.get(name) or names[alias]
+        if not names:
+            logger.warning("%s has none of the model's names, so the plain weights are used", ema)
+        return names
 
     def files(self, pattern: str) -> list[Path]:
         """Only files that the manifest lists are ever opened."""

@@ -15,7 +15,7 @@ class HostBuffers:
         self._buffers: dict[tuple[str, str], torch.Tensor] = {}
 
     @torch.inference_mode(False)  # a buffer made in inference mode could not be refilled outside it
-    def detach_from_training(self, files: Iterable[TensorFile]) -> None:
+    def copy_to_host(self, files: Iterable[TensorFile]) -> None:
         """Replace each live tensor with a copy on the host. The previous save must have finished."""
         spare, self._buffers = self._buffers, {}
         # Holds the source too, so that its address cannot pass to another tensor meanwhile.

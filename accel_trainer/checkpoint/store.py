@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer.checkpoint.manifest import FORMAT, MANIFEST, STATE, DamagedError, check_files, read_manifest
-from accel_trainer.checkpoint.retention import Standings
+from accel_trainer.checkpoint.retention import BestMetric
 from accel_trainer.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, Any]:
     check_files(path, {STATE: read_manifest(path)[STATE]})
     try:
         state = json.loads((path / STATE).read_bytes())
-        Standings.from_json(state["standings"])
+        BestMetric.from_json(state["standings"])
         if type(state["step"]) is not int or state["step"] < 0 or not isinstance(state["objects"], dict):
             raise ValueError("no step or no objects")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -83,7 +83,7 @@ def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> 
         return source
     folder = checkpoints_folder(source)
     if step is None:
-        return _best(folder) if checkpoint == "best" else newest_whole(folder)[0]
+        return _best(folder) if checkpoint == "best" else newest_intact(folder)[0]
     found = checkpoints_by_step(folder)
     if step not in found:
         steps = ", ".join(map(str, found)) or "none"
@@ -91,7 +91,7 @@ def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> 
     return found[step]
 
 
-def newest_whole(folder: Path) -> tuple[Path, list[Path]]:
+def newest_intact(folder: Path) -> tuple[Path, list[Path]]:
     """The newest checkpoint that passes verification, and the damaged ones after it."""
     damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(folder)):
@@ -109,10 +109,10 @@ def newest_whole(folder: Path) -> tuple[Path, list[Path]]:
     )
 
 
-def newest_standings(paths: list[Path]) -> Standings | None:
+def newest_best_metric(paths: list[Path]) -> BestMetric | None:
     for path in reversed(paths):
         try:
-            return Standings.from_json(read_state(path)["standings"])
+            return BestMetric.from_json(read_state(path)["standings"])
         except DamagedError as damage:
             logger.warning("%s is damaged (%s); passing over it", path, "; ".join(damage.problems))
     return None
@@ -120,14 +120,14 @@ def newest_standings(paths: list[Path]) -> Standings | None:
 
 def _best(folder: Path) -> Path:
     found = checkpoints_by_step(folder)
-    standings = newest_standings(list(found.values())) or Standings()
-    ranked = standings.ranked(found)
+    best = newest_best_metric(list(found.values())) or BestMetric()
+    ranked = best.ranked(found)
     if not ranked:
-        latest, _ = newest_whole(folder)
+        latest, _ = newest_intact(folder)
         logger.warning("%s has no best checkpoint, as none of them was evaluated; using %s", folder, latest.name)
         return latest
-    if ranked[0] != standings.best_step:
-        logger.warning("%s does not hold the best step, %s; using step %d", folder, standings.best_step, ranked[0])
+    if ranked[0] != best.best_step:
+        logger.warning("%s does not hold the best step, %s; using step %d", folder, best.best_step, ranked[0])
     return found[ranked[0]]
 
 

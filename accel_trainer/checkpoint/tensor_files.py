@@ -80,7 +80,7 @@ class TensorReader:
             except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 raise CheckpointError(f"{file} is not a readable safetensors file: {error}") from error
         for key, pieces in self._pieces.items():
-            if not _tile([box for box, _ in pieces], self.shapes[key]):
+            if not _cover_exactly([box for box, _ in pieces], self.shapes[key]):
                 raise CheckpointError(f"the stored parts of {key} do not make up the tensor. Load the whole folder.")
 
     def _index(self, file: Path) -> None:
@@ -124,7 +124,7 @@ def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
     return tuple(slice(a - origin, b - origin) for origin, (a, b) in zip(outer.offset, _spans(inner), strict=True))
 
 
-def _tile(boxes: list[Box], shape: tuple[int, ...]) -> bool:
+def _cover_exactly(boxes: list[Box], shape: tuple[int, ...]) -> bool:
     """Whether the boxes cover the shape exactly once, given that shards lie on a grid."""
     boxes = [box for box in boxes if math.prod(box.size)]
     if any(not len(box.offset) == len(box.size) == len(shape) for box in boxes):

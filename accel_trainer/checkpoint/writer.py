@@ -27,8 +27,8 @@ from accel_trainer.files import write_atomically
 logger = logging.getLogger(__name__)
 
 # How long a draft may stop growing before a process that left no receipt is taken for dead.
-_SILENCE_SECONDS = 900.0
-_SILENCE_SECONDS_AT_EXIT = 5.0
+_STALL_SECONDS = 900.0
+_STALL_SECONDS_AT_EXIT = 5.0
 
 
 @dataclass
@@ -40,21 +40,21 @@ class Save:
     files: dict[str, TensorFile]
     state: dict[str, Any]
     texts: dict[str, str]
-    afterwards: Callable[[], None]
+    on_committed: Callable[[], None]
 
-    whole: bool = False
+    committed: bool = False
     error: CheckpointError | None = None
     share_done: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
-    last_chance: threading.Event = field(default_factory=threading.Event)
+    exiting: threading.Event = field(default_factory=threading.Event)
     abandoned: threading.Event = field(default_factory=threading.Event)
 
     def run(self) -> None:
         try:
             if self.rank == 0:
-                self._lead()
+                self._write_and_commit()
             elif self.rank < self.writers:
-                self._contribute()
+                self._write_and_report()
         except Exception as error:
             self.error = self._explain(error)
         finally:
@@ -67,7 +67,7 @@ class Save:
         if self.error is not None:
             logger.error("%s", self.error)
 
-    def _contribute(self) -> None:
+    def _write_and_report(self) -> None:
         self.draft.mkdir(parents=True, exist_ok=True)
         try:
             files = self._write_share()
@@ -76,10 +76,10 @@ class Save:
             raise
         write_atomically(self._receipt(self.rank), json.dumps({"files": files}))
 
-    def _lead(self) -> None:
+    def _write_and_commit(self) -> None:
         try:
             self.draft.mkdir(parents=True, exist_ok=True)
-            folder.tidy(self.path.parent, spare=self.draft)
+            folder.clean_up(self.path.parent, spare=self.draft)
             files = self._write_share()
             texts = {**self.texts, STATE: json.dumps(self.state, indent=1, allow_nan=False)}
             files |= {name: write_file(self.draft / name, [text.encode()]) for name, text in texts.items()}
@@ -91,8 +91,8 @@ class Save:
         except BaseException:
             shutil.rmtree(self.draft, ignore_errors=True)
             raise
-        self.whole = True
-        self.afterwards()
+        self.committed = True
+        self.on_committed()
 
     def _write_share(self) -> dict[str, Entry]:
         for file in self.files.values():
@@ -109,8 +109,8 @@ class Save:
             written = sum(file.stat().st_size for file in self.draft.glob("*.safetensors"))
             if written != size:
                 size, last_growth = written, time.monotonic()
-            exiting = self.last_chance.is_set() or not threading.main_thread().is_alive()
-            limit = _SILENCE_SECONDS_AT_EXIT if exiting else _SILENCE_SECONDS
+            exiting = self.exiting.is_set() or not threading.main_thread().is_alive()
+            limit = _STALL_SECONDS_AT_EXIT if exiting else _STALL_SECONDS
             if self.abandoned.wait(0.02) or time.monotonic() - last_growth > limit:
                 raise CheckpointError(
                     f"{self.path} was not saved: the shards of process {rank} did not arrive. "
@@ -128,7 +128,7 @@ class Save:
     def _explain(self, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):
             return error
-        outcome = "was saved, but what follows a save failed" if self.whole else "was not saved"
+        outcome = "was saved, but what follows a save failed" if self.committed else "was not saved"
         cure = " Check the disk's free space and the folder's permissions." if isinstance(error, OSError) else ""
         explained = CheckpointError(f"{self.path} {outcome}: {type(error).__name__}: {error}.{cure}")
         explained.__cause__ = error

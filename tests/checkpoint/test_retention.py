@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_trainer import Checkpoints
-from accel_trainer.checkpoint.retention import Standings, steps_to_keep
+from accel_trainer.checkpoint.retention import BestMetric, steps_to_keep
 from accel_trainer.checkpoint.store import list_checkpoints, verify
 from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.errors import CheckpointError, ConfigError
@@ -20,17 +20,17 @@ METRICS = st.lists(st.sampled_from([NAN, math.inf, -math.inf, 0.0, 1.0]) | st.fl
 
 @given(METRICS, st.sampled_from(["min", "max"]), st.integers(-1, 4), st.integers(-1, 4))
 def test_rotating_as_it_goes_keeps_what_hindsight_would(metrics, mode, keep_last, keep_best):
-    standings, kept = Standings(mode), set()
+    best, kept = BestMetric(mode), set()
     for step, metric in enumerate(metrics):
-        standings = standings.after(step, metric).limited_to(kept | {step})
-        kept = steps_to_keep(kept | {step}, standings, keep_last, keep_best)
+        best = best.after(step, metric).limited_to(kept | {step})
+        kept = steps_to_keep(kept | {step}, best, keep_last, keep_best)
     steps = list(range(len(metrics)))
     finite = [step for step in steps if math.isfinite(metrics[step])]
     ranked = sorted(finite, key=lambda step: metrics[step] * (1 if mode == "min" else -1))
     newest = steps if keep_last == -1 else steps[-max(keep_last, 1) :]
     assert kept == {*newest, *(ranked if keep_best == -1 else ranked[:keep_best])}
-    assert standings.best_step == (ranked[0] if ranked else None)
-    assert Standings.from_json(standings.to_json()) == standings
+    assert best.best_step == (ranked[0] if ranked else None)
+    assert BestMetric.from_json(best.to_json()) == best
 
 
 @pytest.mark.parametrize(
@@ -177,3 +177,32 @@ def test_a_metric_is_one_number_and_may_be_a_loss():
     for wrong in ({"loss": 1.0}, torch.ones(2)):
         with pytest.raises(CheckpointError, match="one number"):
             checkpoints.record(2, wrong)
+
+
+def test_rotation_spares_the_protected_step_until_it_is_lifted():
+    checkpoints = SupervisedCheckpoints("run", keep_last=1, keep_best=0)
+    checkpoints.protect(5)
+    for step in (2, 4, 6, 8):
+        checkpoints.save(step, stamped(step))
+    checkpoints.wait()
+    assert checkpoints.steps == [4, 8]
+    checkpoints.protect(None)
+    checkpoints.save(10, stamped(10))
+    checkpoints.wait()
+    assert checkpoints.steps == [10]
+
+
+def test_new_settings_keep_best_and_patience_unless_the_mode_changes(caplog):
+    checkpoints = SupervisedCheckpoints("run", keep_last=3, patience=1)
+    for step, metric in {1: 0.1, 2: 0.2}.items():
+        checkpoints.save(step, stamped(step), metric)
+    assert checkpoints.should_stop
+    checkpoints.reconfigure(1, 1, "min", 4, background=False)
+    assert (checkpoints.best_step, checkpoints.patience_left, caplog.text) == (1, 3, "")
+    checkpoints.save(3, stamped(3))
+    assert checkpoints.steps == [1, 3]
+    checkpoints.reconfigure(1, 1, "max", 4)
+    assert (checkpoints.best_step, checkpoints.patience_left) == (None, 4)
+    assert "the mode was min and is now max" in caplog.text
+    with pytest.raises(ConfigError, match="keep_last"):
+        checkpoints.reconfigure(-2, 1, "max", 4)
