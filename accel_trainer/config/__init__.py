@@ -1,1 +1,1 @@
-"""The settings: their schema, and how text becomes them."""
+"""The settings: their schema, and reading them from files, dicts and the command line."""

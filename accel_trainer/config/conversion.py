@@ -1,89 +1,64 @@
-"""Giving each value the type that the schema declares for it."""
+"""Converting each value to the type that the schema declares for it.
 
-import difflib
+OmegaConf resolves interpolations, marks required values, reads enums and unpacks its own containers. The rest is done
+here, because its structured configs (as of 2.4) would change what documented input means:
+
+- They refuse `1e4` for an int, `.inf` for a float, and NumPy numbers for either.
+- They take `2` for true, and store a bool in a str field as "True".
+- They do not convert text inside a union or a Literal: `8` stays text for `int | str`, and `true` is refused for
+  `bool | list[str]`.
+- They do not convert the keys of `dict[int, str]`, nor the items of a `Sequence` or a `Mapping`.
+- Their errors have no file and line, and quote the value, which may be a secret.
+"""
+
 import os
+import re
 from collections import abc
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import is_dataclass
 from decimal import Decimal
 from enum import Enum
-from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
+from omegaconf import EnumNode, OmegaConf, ValidationError
+
+from accel_trainer.config.fields import defaults, field_types, is_missing, union_members
+from accel_trainer.config.interpolation import is_interpolation
 from accel_trainer.config.redaction import shown
-from accel_trainer.config.schema import TrainerConfig
-from accel_trainer.config.text import BOOLEANS, NULLS, Text, guess, parse_yaml
-from accel_trainer.config.trees import Key, Tree, as_tree, dotted
+from accel_trainer.config.suggestions import suggest
+from accel_trainer.config.text import BOOLEANS, NULLS, Text, guess, parse_inline
+from accel_trainer.config.trees import Key, Tree, dotted
 from accel_trainer.errors import ConfigError
 
-REQUIRED = "???"  # OmegaConf's mark for a value that has to be given
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
-_OTHER_NAMES = {"learning_rate": "lr"}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+
+# Entries of untyped dicts whose type is known all the same.
+_GROUP_PATTERN = re.compile(r"optimizer\.groups\.\d+\.params(\.\d+)?")
+_OPTIMIZER_NUMBER = re.compile(
+    r"optimizer\.(params|groups\.\d+)\.(lr|lr_decay|weight_decay|eps|betas|momentum|dampening|alpha|rho)(\.\d+)?"
+)
 
 
 class _Mismatch(Exception):
-    pass
-
-
-def is_interpolation(value: Any) -> bool:
-    return isinstance(value, str) and "${" in value
-
-
-@cache
-def field_types(schema: Any) -> dict[str, Any]:
-    try:
-        hints = get_type_hints(schema)
-    except NameError as error:
-        raise ConfigError(f"a type in {schema.__name__} is unknown ({error}); define it at module level") from None
-    types = {}
-    for field in fields(schema):
-        if field.init:
-            default = None if field.default_factory is MISSING else field.default_factory()
-            types[field.name] = (
-                type(default) if is_dataclass(default) and is_dataclass(hints[field.name]) else hints[field.name]
-            )
-    return types
-
-
-def options(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-
-
-def section_type(kind: Any) -> Any:
-    """The dataclass that `kind` is or allows, if any."""
-    return next((option for option in options(kind) if is_dataclass(option)), None)
-
-
-def defaults(schema: Any) -> Tree:
-    tree = {}
-    for field in fields(schema):
-        if not field.init:
-            continue
-        if field.default_factory is not MISSING:
-            tree[field.name] = as_tree(field.default_factory())
-        elif field.default is not MISSING:
-            tree[field.name] = as_tree(field.default)
-        else:
-            section = section_type(field_types(schema)[field.name])
-            tree[field.name] = defaults(section) if section else REQUIRED
-    return tree
+    """The value does not fit this type; another member of a union still may."""
 
 
 def convert(value: Any, kind: Any, key: Key = (), *, build: bool = False) -> Any:
     """`value` as a `kind`. Without `build`, sections stay dicts and interpolations stay text."""
-    kinds = options(kind)
+    kinds = union_members(kind)
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
     if isinstance(value, Text):
         if value in NULLS and NoneType in kinds:
             return None
         if value.startswith(("[", "{")) and str not in kinds:
-            value = parse_yaml(str(value), f"the value of {dotted(key)}")
-    if not build and isinstance(value, str) and (is_interpolation(value) or value == REQUIRED):
+            value = parse_inline(str(value), f"the value of {dotted(key)}")
+    if not build and (is_interpolation(value) or is_missing(value)):
         return str(value)
-    # Text fits anything, so it comes last; a value that already has one of the types keeps it.
+    # A value that already has one of the types keeps it. Anything fits str, so that is tried last.
     for option in sorted(kinds, key=lambda option: (option is not type(value), option is str)):
         with suppress(_Mismatch):
             return _convert(value, option, key, build)
@@ -103,7 +78,7 @@ def _convert(value: Any, kind: Any, key: Key, build: bool) -> Any:
         if not isinstance(value, abc.Mapping):
             raise _Mismatch
         names, items = arguments or (Any, Any)
-        named = {_name(name, names, key): item for name, item in value.items()}
+        named = {_dict_key(name, names, key): item for name, item in value.items()}
         return {name: convert(item, items, (*key, name), build=build) for name, item in named.items()}
     if origin in (list, tuple, abc.Sequence):
         values = _items(value)
@@ -132,21 +107,32 @@ def _section(value: Any, schema: Any, key: Key, build: bool) -> Any:
         raise _Mismatch
     types = field_types(schema)
     section = {}
-    for name, item in _undot(value, key).items():
+    for name, item in _expand_dotted_keys(value, key).items():
         if name not in types:
-            raise ConfigError(f"{_where(name)}{dotted((*key, name))} is not a setting; {_hint(name, schema, key)}")
-        if item is False and (*key, name) == ("precision",):  # what other YAML readers make of `no`
+            advice = suggest(name, schema, key, item)
+            raise ConfigError(f"{_where(name)}{dotted((*key, name))} is not a setting; {advice}")
+        if item is False and (*key, name) == ("precision",):  # other YAML readers turn `no` into false
             item = "no"
         section[str(name)] = convert(item, types[name], (*key, str(name)), build=build)
     if not build:
         return section
-    for name, default in defaults(schema).items() if len(section) < len(types) else ():
-        if name not in section and isinstance(default, str) and default == REQUIRED:
+    default = defaults(schema) if len(section) < len(types) else {}
+    for name in default:
+        if name not in section and is_missing(default[name]):
             raise ConfigError(f"{dotted((*key, name))} has no default; give it a value")
+    if "params" not in section and _replaces_target(section, default):
+        section["params"] = convert({}, types["params"], (*key, "params"), build=True)
     return schema(**section)
 
 
-def _undot(section: abc.Mapping[Any, Any], key: Key) -> Tree:
+def _replaces_target(section: Tree, default: Tree) -> bool:
+    """Sections in lists, dicts and optional fields get their defaults only now, so merging could not drop `params`."""
+    old = default.get("target")
+    has_old = old is not None and not is_missing(old) and isinstance(default.get("params"), dict)
+    return has_old and section.get("target", old) != old
+
+
+def _expand_dotted_keys(section: abc.Mapping[Any, Any], key: Key) -> Tree:
     """{"train.max_steps": 5} means what it means on the command line."""
     nested = {name: item for name, item in section.items() if "." not in str(name)}
     for name in [name for name in section if name not in nested]:
@@ -164,14 +150,18 @@ def _undot(section: abc.Mapping[Any, Any], key: Key) -> Tree:
 
 
 def _untyped(value: Any, key: Key, build: bool) -> Any:
+    if (isinstance(value, str) or _is_number(value)) and _GROUP_PATTERN.fullmatch(dotted(key)):
+        return str(value)  # the layers of a Sequential have names such as 0 and 1.10
     if isinstance(value, Text):
         return guess(value)
+    if isinstance(value, str) and _OPTIMIZER_NUMBER.fullmatch(dotted(key)) and _is_number(guess(value.strip())):
+        return guess(value.strip())  # quoted, or from PyYAML, which reads 1e-4 as text
     if type(value) in (dict, list, tuple):
         return _convert(value, type(value), key, build)
     return value
 
 
-def _name(name: Any, kind: Any, key: Key) -> Any:
+def _dict_key(name: Any, kind: Any, key: Key) -> Any:
     if kind is not Any:
         return convert(str(name) if kind is str else name, kind, key)
     return (int(name) if name.isdecimal() else str(name)) if isinstance(name, Text) else name
@@ -201,11 +191,13 @@ def _scalar(value: Any, kind: Any) -> Any:
             if kind is float or isinstance(number, Integral):
                 return kind(number)
             if float(number).is_integer():
-                return int(Decimal(str(value)))  # exact, where the float is not
+                return int(Decimal(str(value)))  # exact even above 2**53
     elif isinstance(kind, type) and issubclass(kind, Enum):
-        for member in kind:
-            if value is member or str(value) in (member.name, str(member.value)):
-                return member
+        # OmegaConf matches names and text values. A number that came as text is looked up by its spelling.
+        by_spelling = {str(member.value): member for member in kind}
+        with suppress(ValidationError):
+            is_name = isinstance(value, str) and value in kind.__members__
+            return EnumNode.validate_and_convert_to_enum(kind, value if is_name else by_spelling.get(str(value), value))
     elif kind is NoneType:
         if value is None:
             return None
@@ -230,34 +222,7 @@ def _describe(kind: Any) -> str:
         return " or ".join(map(str, arguments))
     if isinstance(kind, type) and issubclass(kind, Enum):
         return " or ".join(kind.__members__)
-    return _NOUNS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
-
-
-def _known_keys(schema: Any, key: Key) -> Iterator[Key]:
-    """Those of `schema`, of its sections, and of their default dicts, such as optimizer.params.lr."""
-    for name, kind in field_types(schema).items():
-        yield (*key, name)
-        if section := section_type(kind):
-            yield from _known_keys(section, (*key, name)) if section is not schema else ()
-        elif isinstance(default := defaults(schema)[name], dict):
-            yield from ((*key, name, inner) for inner in default)
-
-
-def _hint(name: Any, schema: Any, key: Key) -> str:
-    names = list(field_types(schema))
-    # Of keys that end alike, the shallowest and then the first.
-    by_ending = {str(known[-1]): known for known in sorted(_known_keys(schema, key), key=len)[::-1]}
-    wanted = _OTHER_NAMES.get(name, str(name))
-    elsewhere = [known for known in _known_keys(TrainerConfig, ()) if known[-1] == wanted]
-    if wanted not in by_ending and len(elsewhere) == 1:  # the right name in the wrong section
-        return f"did you mean {dotted(elsewhere[0])}?"
-    if close := difflib.get_close_matches(wanted, by_ending, n=1):
-        return f"did you mean {dotted(by_ending[close[0]])}?"
-    if "params" in names and "target" in names:
-        return f"did you mean {dotted((*key, 'params', name))}?"
-    if key:
-        return f"{dotted(key)} has {', '.join(names)}"
-    return f"there are {', '.join(names)}, and a subclass of TrainerConfig can add more"
+    return _TYPE_NAMES.get(kind) or f"a {getattr(kind, '__name__', kind)}"
 
 
 def _where(value: Any) -> str:

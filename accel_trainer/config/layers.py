@@ -1,20 +1,31 @@
-"""Laying settings over one another, and resolving their interpolations."""
+"""Merging the sources of settings, and building the config from the result.
+
+`OmegaConf.merge` is not used, because it has no way to express two rules: a new `target` drops the old `params`, and a
+setting replaces its alternative from an earlier source.
+"""
 
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from accel_trainer.config.conversion import REQUIRED, convert, field_types, is_interpolation, section_type
+from accel_trainer.config.conversion import convert
+from accel_trainer.config.fields import field_types, is_missing, section_type
+from accel_trainer.config.interpolation import Interpolator, is_interpolation
 from accel_trainer.config.redaction import is_secret, remember_template
 from accel_trainer.config.text import Text
 from accel_trainer.config.trees import Key, Tree, as_tree, dotted, leaves, lookup
 from accel_trainer.errors import ConfigError
 
 T = TypeVar("T")
-_RIVALS = {("data", "batch_size"): "batch_tokens", ("data", "batch_tokens"): "batch_size"}
+# Settings that exclude each other: giving one resets the other to this value.
+_ALTERNATIVES = {
+    ("data", "batch_size"): ("batch_tokens", None),
+    ("data", "batch_tokens"): ("batch_size", None),
+    ("eval", "every_steps"): ("every_epochs", None),
+    ("eval", "every_epochs"): ("every_steps", None),
+    ("schedule", "warmup_steps"): ("warmup_share", None),
+    ("schedule", "warmup_share"): ("warmup_steps", 0),
+}
 
 
 def merge(lower: Tree, upper: Tree, key: Key = ()) -> Tree:
@@ -22,7 +33,7 @@ def merge(lower: Tree, upper: Tree, key: Key = ()) -> Tree:
     if upper.get("target", lower.get("target")) != lower.get("target") and "params" in lower:
         merged["params"] = {}
     for name, value in upper.items():
-        if isinstance(value, str) and value == REQUIRED and name in lower:
+        if is_missing(value) and name in lower:
             continue
         below = merged.get(name)
         if isinstance(value, dict) and isinstance(below, list):
@@ -30,9 +41,9 @@ def merge(lower: Tree, upper: Tree, key: Key = ()) -> Tree:
         merged[name] = (
             merge(below if isinstance(below, dict) else {}, value, (*key, name)) if isinstance(value, dict) else value
         )
-        rival = _RIVALS.get((*key, name))
-        if rival and value is not None and rival not in upper:
-            merged[rival] = None
+        alternative, unset = _ALTERNATIVES.get((*key, name), (None, None))
+        if alternative and value is not None and alternative not in upper:
+            merged[alternative] = unset
     return merged
 
 
@@ -57,7 +68,7 @@ def build(schema: type[T], tree: Tree, key: Key = (), surroundings: Tree | None 
     """The section of `tree` at `key` as a `schema`. Interpolations may also point into `surroundings`."""
     section = as_tree(lookup(tree, key))
     for inner, value in leaves(section, key):
-        if isinstance(value, str) and value == REQUIRED:
+        if is_missing(value):
             raise ConfigError(f"{dotted(inner)} has no default; give it a value")
     templates = {inner: value for inner, value in leaves(section, key) if is_interpolation(value)}
     if not templates:
@@ -65,10 +76,12 @@ def build(schema: type[T], tree: Tree, key: Key = (), surroundings: Tree | None 
 
     whole = as_tree((surroundings or {}) | tree)
     private = _private_keys(whole)
-    _check_syntax(whole)
-    resolver = OmegaConf.create(whole, flags={"allow_objects": True})
+    interpolator = Interpolator(whole)
     for inner, template in templates.items():
-        value = _resolve(resolver, inner, template)
+        value = interpolator.resolve(inner)
+        from_environment = isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:[^}]*\}", template)
+        if from_environment and not is_secret(inner, value):
+            value = Text(value)  # typed like a command-line value
         if inner in private:
             remember_template(inner, value, template)
         lookup(section, inner[len(key) : -1])[inner[-1]] = value
@@ -78,39 +91,14 @@ def build(schema: type[T], tree: Tree, key: Key = (), surroundings: Tree | None 
     return built
 
 
-def _check_syntax(tree: Tree) -> None:
-    for key, value in leaves(tree):
-        if is_interpolation(value):
-            try:
-                OmegaConf.create([value])
-            except OmegaConfBaseException:
-                raise ConfigError(
-                    f"{dotted(key)} has a malformed interpolation; a plain ${{ is written \\${{"
-                ) from None
-
-
-def _resolve(resolver: Any, key: Key, template: str) -> Any:
-    try:
-        value = resolver
-        for name in key:
-            value = value[name]
-        if OmegaConf.is_config(value):
-            return OmegaConf.to_container(value, resolve=True)
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0].rpartition("interpolation: ")[2].strip('"')
-        raise ConfigError(f"{dotted(key)} cannot be resolved: {cause}; set it, or give {dotted(key)} a value") from None
-    from_environment = isinstance(value, str) and re.fullmatch(r"\$\{oc\.env:[^}]*\}", template)
-    return Text(value) if from_environment and not is_secret(key, value) else value  # typed like a command-line value
-
-
 def _private_keys(tree: Tree) -> set[Key]:
-    """The settings that are secret or come from the environment, and those that may be made from them."""
+    """The settings that are secret or come from the environment, and those that may be interpolated from them."""
     values = dict(leaves(tree))
     templates = {key: value for key, value in values.items() if is_interpolation(value)}
     private = {key for key, value in values.items() if is_secret(key, value) or "oc.env" in templates.get(key, "")}
     while True:
         names = {str(name) for key in private for name in key}
-        # The last word of each reference. A chance match only stores an interpolation in place of its value.
+        # Matches the last name of each reference. A false match is harmless: the interpolation is stored unresolved.
         users = {key for key, text in templates.items() if names & set(re.findall(r"([\w-]+)[\]'\"\s]*[},]", text))}
         if users <= private:
             return private

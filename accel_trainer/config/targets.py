@@ -25,7 +25,7 @@ def instantiate(spec: Any, /, *args: Any, **overrides: Any) -> Any:
     if entries is None or not entries.get("target"):
         raise ConfigError("instantiate needs a target, as in {target: torch.nn.Linear, params: {...}}")
     if not is_dataclass(spec) and (strays := entries.keys() - {"target", "params"}):
-        raise ConfigError(f"{', '.join(sorted(strays))} of target {entries['target']} must stand under params")
+        raise ConfigError(f"{', '.join(sorted(strays))} of target {entries['target']} must go under params")
     path = entries["target"]
     target = path if callable(path) else import_target(path)
     if not callable(target):

@@ -1,7 +1,7 @@
 """Reading and writing settings as YAML and as `key=value`.
 
 Unquoted values stay `Text` until the type of their setting is known. YAML's own guess would turn the name 007 into 7
-and the precision `no` into false.
+and the precision `no` into false. OmegaConf's YAML and dotlist readers make that guess, so they are not used.
 """
 
 import codecs
@@ -20,7 +20,10 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NOT_FINITE = re.compile(r"[-+]?\.?inf|\.nan", re.IGNORECASE)
-_MOST_NODES = 100_000  # aliases can make a small file expand without bound
+# Aliases can make a small file expand without bound.
+_MAX_NODES = 100_000
+_MAX_ADDED_CHARACTERS = 10_000_000
+_UNQUOTED_PATTERN = re.compile(r"(?<=[\[,:])(\s*)(\*[^\s,\]}'\"]*)")
 
 
 class Text(str):
@@ -75,19 +78,22 @@ def _decode(content: bytes, path: Path) -> str:
 
 def parse_yaml(text: str, source: str) -> Any:
     """Dicts, lists and strings only: tags are never acted on, so a file cannot run code."""
-    nodes = 0
+    nodes = characters = 0
 
     def read(node: yaml.Node) -> Any:
-        nonlocal nodes
+        nonlocal nodes, characters
         nodes += 1
         where = f"{source}, line {node.start_mark.line + 1}"
-        if nodes > _MOST_NODES:
-            raise ConfigError(f"{source} expands to more than {_MOST_NODES:,} values")
+        if nodes > _MAX_NODES:
+            raise ConfigError(f"{source} expands to more than {_MAX_NODES:,} values")
         if isinstance(node, yaml.SequenceNode):
             return [read(item) for item in node.value]
         if not node.tag.startswith("tag:yaml.org,2002:") or ":python/" in node.tag:
             raise ConfigError(f"{where}: the tag {node.tag} is not supported; use a target with params")
         if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+            if characters > len(text) + _MAX_ADDED_CHARACTERS:
+                raise ConfigError(f"{source} expands by more than {_MAX_ADDED_CHARACTERS:,} characters")
             if node.style:
                 return node.value
             value = Text(node.value)
@@ -117,7 +123,7 @@ def parse_yaml(text: str, source: str) -> Any:
         # Not str(error), which spans lines and may quote a secret.
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         context = f" ({error.context} from line {marks[0]})" if error.context else ""
-        problem = _invisible_cause(text, marks[-1]) or f"{error.problem}{context}"
+        problem = _likely_cause(text, marks[-1]) or f"{error.problem}{context}"
         raise ConfigError(f"{source}, line {marks[-1]}: bad YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -126,24 +132,31 @@ def parse_yaml(text: str, source: str) -> Any:
         raise ConfigError(f"{source} is nested too deeply, or an alias in it contains itself") from None
 
 
-def _invisible_cause(text: str, line: int) -> str | None:
-    """The parser may notice a no-break space only on the line after it."""
+def parse_inline(text: str, source: str) -> Any:
+    """A list or dict on the command line. There `*.bias` is a pattern, though YAML would take it for an alias."""
+    try:
+        return parse_yaml(text, source)
+    except ConfigError:
+        return parse_yaml(_UNQUOTED_PATTERN.sub(r"\1'\2'", text), source)
+
+
+def _likely_cause(text: str, line: int) -> str | None:
+    """Common mistakes that the parser describes badly. It may notice a no-break space only on the next line."""
     nearby = "\n".join(text.splitlines()[max(line - 2, 0) : line])
     if re.search(r"^ *\t", nearby, re.MULTILINE):
         return "indent with spaces, not tabs"
+    if re.search(r"[\[,:-]\s*\*[\w-]*[.*]", nearby):
+        return "put quotes around a pattern that starts with *"
     return "replace the no-break space on this line or the one before" if "\xa0" in nearby else None
 
 
 def parse_arguments(arguments: Sequence[str]) -> tuple[list[Path], Tree]:
-    """The files named by `config=FILE`, and the other settings."""
+    """The files named by `config=FILE`, and the other settings. Each argument must contain "="."""
     files = []
     tree: Tree = {}
     for argument in arguments:
-        key, equals, value = argument.partition("=")
+        key, _, value = argument.partition("=")
         key = key.strip().removeprefix("--")
-        if not equals:
-            example = f"config={key}" if key.endswith((".yaml", ".yml")) else f"{key}=VALUE"
-            raise ConfigError(f"{argument} has no value; write {example}, or see --help")
         if not all(key.split(".")):
             raise ConfigError(f"{key}= does not name a setting; write section.key=value, or see --help")
         if key == "config":

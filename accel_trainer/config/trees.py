@@ -24,7 +24,7 @@ def as_tree(value: Any) -> Any:
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value that is no dict or list, with the names and indices that lead to it."""
+    """Every value that is not a dict or list, with the names and indices that lead to it."""
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*key, name))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from accel_trainer.config.conversion import defaults, field_types, section_type
+from accel_trainer.config.fields import defaults, field_types, section_type
 from accel_trainer.config.redaction import storable
 from accel_trainer.config.trees import Key, Tree, dotted
 

@@ -1,4 +1,4 @@
-"""Single values that people write in several ways."""
+"""Parsing precisions and durations, each of which has several spellings."""
 
 import re
 

@@ -9,10 +9,12 @@ from typing import Any, TypeVar, overload
 
 from omegaconf import DictConfig, OmegaConf
 
-from accel_trainer.config.conversion import convert, defaults, field_types
+from accel_trainer.config.conversion import convert
+from accel_trainer.config.fields import defaults, field_types
 from accel_trainer.config.layers import build, merge_all, restore
 from accel_trainer.config.redaction import forget_templates, storable
 from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.suggestions import explain_bare_argument
 from accel_trainer.config.text import parse_arguments, read_yaml, write_yaml
 from accel_trainer.config.trees import Tree, as_tree, dotted, flatten, lookup
 from accel_trainer.config.usage import usage
@@ -38,6 +40,9 @@ def load_config(schema: type[TrainerConfig] = TrainerConfig, argv: Sequence[str]
         if os.environ.get("RANK", "0") == "0":
             print(usage(schema, Path(sys.argv[0]).name))
         raise SystemExit(0)
+    for argument, following in zip(argv, [*argv[1:], ""], strict=False):
+        if "=" not in argument:
+            raise ConfigError(explain_bare_argument(argument, following, schema))
     files, arguments = parse_arguments(argv)
     layers = [convert(layer, schema) for layer in (*map(read_yaml, files), arguments)]
     forget_templates(merge_all(layers))  # not so for a mapping, which may be a copy of an earlier config

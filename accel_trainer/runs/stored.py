@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from accel_trainer.config.conversion import convert, field_types, is_interpolation, section_type
+from accel_trainer.config.conversion import convert
+from accel_trainer.config.fields import field_types, section_type
+from accel_trainer.config.interpolation import is_interpolation
 from accel_trainer.config.redaction import NOT_STORED
 from accel_trainer.config.text import read_yaml
 from accel_trainer.config.trees import Key, Tree, leaves, lookup

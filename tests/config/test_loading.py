@@ -264,3 +264,97 @@ def test_the_manual_lists_every_key_with_its_default():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     rows = [f"| `{key}` | `{default}` |" for key, default, _ in describe_settings(TrainerConfig)]
     assert [row for row in rows if row not in manual] == []
+
+
+@dataclass
+class Loss:
+    target: str = "torch.nn.MSELoss"
+    params: dict[str, Any] = field(default_factory=lambda: {"reduction": "sum"})
+
+
+@dataclass
+class Losses(TrainerConfig):
+    many: list[Loss] = field(default_factory=list)
+    named: dict[str, Loss] = field(default_factory=dict)
+    maybe: Loss | None = None
+
+
+@pytest.mark.parametrize(("target", "params"), [("torch.nn.L1Loss", {}), ("torch.nn.MSELoss", {"reduction": "sum"})])
+def test_a_new_target_drops_the_default_params_in_every_kind_of_section(target, params):
+    config = load(f"many=[{{target: {target}}}]", f"named.a.target={target}", f"maybe.target={target}", schema=Losses)
+    assert config.many[0] == config.named["a"] == config.maybe == Loss(target, params)
+    assert load(file=stored_yaml(config), schema=Losses) == config
+
+
+def test_quoted_numbers_of_an_optimizer_are_numbers():
+    given = {"lr": "0.001", "eps": "1e-8", "betas": ["0.9", 0.99], "label": "1"}
+    meant = {"lr": 0.001, "eps": 1e-8, "betas": [0.9, 0.99], "label": "1"}
+    assert load(file=f"optimizer: {{params: {given}}}").optimizer.params == meant
+    assert resolve_config({"optimizer": {"params": given}}).optimizer.params == meant
+    assert resolve_config(TrainerConfig(optimizer=OptimizerConfig(params=given))).optimizer.params == meant
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "meant"),
+    [
+        ("groups", "[{params: head, lr: 1e-2}]", [{"params": "head", "lr": 0.01}]),
+        ("groups", "[{params: [0, 1.10, '*.on'], lr: '1e-2'}]", [{"params": ["0", "1.10", "*.on"], "lr": 0.01}]),
+        (
+            "groups",
+            "[{params: 2, betas: [0, 0.5]}, {params: no}]",
+            [{"params": "2", "betas": [0, 0.5]}, {"params": "no"}],
+        ),
+        ("no_decay", "true", True),
+        ("no_decay", "off", False),
+        ("no_decay", "bias,*norm*", ["bias", "*norm*"]),
+        ("no_decay", "['*.bias', 1]", ["*.bias", "1"]),
+    ],
+)
+def test_parameter_groups_from_every_source_and_back(key, text, meant):
+    nested = {"optimizer": {key: meant}}
+    partly_omegaconf = {"optimizer": {key: OmegaConf.create(nested).optimizer[key]}}
+    configs = [load(f"optimizer.{key}={text}"), load(file=f"optimizer:\n  {key}: {text}")]
+    for config in [*configs, *map(resolve_config, (nested, OmegaConf.create(nested), partly_omegaconf))]:
+        assert repr(getattr(config.optimizer, key)) == repr(meant)
+        assert repr(load(file=stored_yaml(config))) == repr(config)
+
+
+def test_a_pattern_that_starts_with_a_star_needs_quotes_only_in_a_file():
+    config = load("optimizer.no_decay=[*.bias, *norm*]", "optimizer.groups=[{params: *.head, lr: 1}]").optimizer
+    assert (config.no_decay, config.groups) == (["*.bias", "*norm*"], [{"params": "*.head", "lr": 1}])
+    with pytest.raises(ConfigError, match=r"line 1.*put quotes"):
+        load(file="optimizer: {no_decay: [*.bias]}")
+
+
+def test_a_later_source_replaces_the_alternative_setting():
+    file = "eval: {every_steps: 5}\nschedule: {warmup_steps: 9}"
+    config = load("eval.every_epochs=2", "schedule.warmup_share=0.1", file=file)
+    assert (config.eval.every_steps, config.schedule.warmup_steps) == (None, 0)
+
+
+@pytest.mark.parametrize("form", ["text", "list", "reversed"])
+def test_interpolations_that_multiply_are_refused(form):
+    def level(number):
+        references = [f"${{optimizer.params.a{number - 1}}}"] * 10
+        return references if form == "list" else "".join(references)
+
+    params = {f"a{number}": level(number) for number in (range(8, 0, -1) if form == "reversed" else range(1, 9))}
+    with pytest.raises(ConfigError, match="expand to more than"):
+        resolve_config({"optimizer": {"params": {"a0": "x" * 10, **params}}})
+
+
+def test_interpolations_keep_their_meaning():
+    params = {
+        "size": {"width": "${seed}"},
+        "copy": "${.size}",
+        "through": "${.copy.width}",
+        "items": ["${..through}", "w${.0}"],
+        "fallback": "${oc.select:absent,4}",
+        "escaped": "\\${seed}",
+        "again": "${.escaped}",
+    }
+    tree = {"seed": 3, "optimizer": {"params": {"lr": 1, **params}}}
+    expected = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)["optimizer"]["params"]
+    assert resolve_config(tree).optimizer.params == expected
+    with pytest.raises(ConfigError, match="cannot be resolved"):
+        resolve_config({"optimizer": {"params": {"a": "${.b}", "b": "${.a}"}}})
