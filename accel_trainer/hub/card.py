@@ -8,21 +8,18 @@ from typing import Any
 
 import yaml
 
+from accel_trainer.config.redaction import NOT_STORED
+from accel_trainer.hub.families import ModelFamily, family_of, find_published
 from accel_trainer.hub.privacy import names_local_path
 from accel_trainer.hub.record import Record, Weights
+from accel_trainer.integrations import model_card
 
-# A list of what may be shown, since a user's own sections can hold anything.
+# Only these settings are shown, because a user's own sections can hold anything.
 _MAIN_SETTINGS = re.compile(
     r"seed|precision|train\.(max_steps|max_epochs|grad_clip)|data\.batch_(size|tokens)|eval\.(metric|mode)"
     r"|optimizer\.(target|params\.(lr|betas|eps|momentum|weight_decay))|schedule\.(name|warmup_steps|total_steps)"
 )
-_NO_RESULTS = {"step", "split", "time", "lr", "epoch", "data_wait_share", "padding_share", "memory_gb"}
-_PUBLISHED_E1 = re.compile(r"E1-(150|300|600)m", re.IGNORECASE)
-
-E1_LICENCE_NOTE = (
-    "Profluent's published E1 weights have their own licence, with attribution terms, which also concerns models "
-    "fine-tuned from them. Read it at https://huggingface.co/{base} before you share or use this model."
-)
+_NOT_RESULTS = {"step", "split", "time", "lr", "epoch", "data_wait_share", "padding_share", "memory_gb"}
 
 
 def _starting_weights(settings: Mapping[str, Any]) -> list[str]:
@@ -30,21 +27,24 @@ def _starting_weights(settings: Mapping[str, Any]) -> list[str]:
     return [source for source in sources if isinstance(source, str) and source]
 
 
-def published_e1_base(settings: Mapping[str, Any]) -> str | None:
-    """The published E1 model that the run started from, also when it was read from a folder of that name."""
-    match = _PUBLISHED_E1.search(" ".join(_starting_weights(settings)))
-    return f"Profluent-Bio/E1-{match[1]}m" if match else None
+def published_base(settings: Mapping[str, Any]) -> tuple[ModelFamily, str] | None:
+    """The family and repo of the published weights that the run started from, even if read from a local folder."""
+    return find_published(_starting_weights(settings))
 
 
 def licence_note(settings: Mapping[str, Any], architecture: str | None = None) -> str | None:
-    if base := published_e1_base(settings):
-        return f"This model was fine-tuned from Profluent-E1 ({base}). {E1_LICENCE_NOTE.format(base=base)}"
+    """What the card says about the licence of the weights that the run started from."""
+    if published := published_base(settings):
+        family, repo = published
+        return f"This model was fine-tuned from {family.name} ({repo}). {family.licence_note.format(page=repo)}"
     if not (sources := _starting_weights(settings)):
         return None
     name = Path(sources[0]).name if names_local_path(sources[0]) else sources[0]
-    base = "the weights of an earlier run" if name == "latest" or name.isdecimal() else f"`{name}`"
-    note = f"This model was fine-tuned from {base}, whose licence also concerns it."
-    return f"{note} {E1_LICENCE_NOTE.format(base='Profluent-Bio')}" if (architecture or "").startswith("E1") else note
+    base = "earlier weights" if name in ("latest", NOT_STORED) or name.isdecimal() else f"`{name}`"
+    note = f"This model was fine-tuned from {base}, whose licence also applies to it."
+    if own_family := family_of(architecture):
+        note += f" {own_family.licence_note.format(page=own_family.publisher)}"
+    return note
 
 
 def results_at(records: Iterable[Mapping[str, Any]], step: int) -> dict[tuple[str, str], tuple[int, float]]:
@@ -53,7 +53,7 @@ def results_at(records: Iterable[Mapping[str, Any]], step: int) -> dict[tuple[st
     for record in records:
         if record["step"] <= step:
             for name, value in record.items():
-                is_result = name not in _NO_RESULTS and not name.endswith("_per_s")
+                is_result = name not in _NOT_RESULTS and not name.endswith("_per_s")
                 if is_result and isinstance(value, int | float) and math.isfinite(value):
                     results[record["split"], name] = record["step"], value
     return results
@@ -65,8 +65,8 @@ def write_card(
     weights = record.weights
     assert weights is not None
     metadata: dict[str, Any] = {"library_name": weights.library, "tags": ["accel-trainer"]}
-    if base := published_e1_base(settings):
-        metadata["base_model"] = base
+    if published := published_base(settings):
+        metadata["base_model"] = published[1]
 
     summary = f"Trained with accel-trainer. These are the weights of step {weights.step}"
     if weights.best_metric is not None:
@@ -76,7 +76,7 @@ def write_card(
         parts += ["## Licence", weights.licence_note]
     parts += ["## Load", f"```python\n{_loading_code(repo_id, weights)}\n```"]
     if record.checkpoint:
-        parts += [f"To train on from step {record.checkpoint.step}, launch with `run.resume=hf://{repo_id}`."]
+        parts += [f"To continue training from step {record.checkpoint.step}, launch with `run.resume=hf://{repo_id}`."]
     if results := results_at(metrics, weights.step):
         rows = [(split, name, f"{value:.6g}", step) for (split, name), (step, value) in sorted(results.items())]
         parts += ["## Metrics", _table(("Split", "Metric", "Value", "Step"), rows)]
@@ -91,12 +91,11 @@ def write_card(
 
 
 def _loading_code(repo_id: str, weights: Weights) -> str:
-    if weights.library == "peft":
-        return f'from peft import PeftModel\n\nmodel = PeftModel.from_pretrained(base_model, "{repo_id}")'
     name = weights.architecture
-    if weights.library == "transformers" or (name or "").startswith("E1"):
-        home = "transformers" if weights.library == "transformers" else "accel_trainer.protein"
-        return f'from {home} import {name or "AutoModel"}\n\nmodel = {name or "AutoModel"}.from_pretrained("{repo_id}")'
+    if family := family_of(name):
+        return f'from {family.module} import {name}\n\nmodel = {name}.from_pretrained("{repo_id}")'
+    if code := model_card.loading_code(repo_id, weights.library, name):
+        return code
     return f'from accel_trainer import load_weights\n\nload_weights(model, "hf://{repo_id}")  # build the model first'
 
 

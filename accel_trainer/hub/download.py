@@ -13,11 +13,12 @@ from accel_trainer.files import write_atomically
 from accel_trainer.hub.auth import HOW_TO_LOG_IN
 from accel_trainer.hub.network import LIMITS, status_of, with_retries
 from accel_trainer.hub.record import CONFIG_FILE, Record, Revision
+from accel_trainer.integrations.model_card import CONFIG_FILES
 
 logger = logging.getLogger(__name__)
 
 _SOURCE = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?:@(?P<revision>\S+))?")
-_ROOT_WEIGHTS = re.compile(r"[^/]+\.safetensors(\.index\.json)?|(adapter_)?config\.json")
+_ROOT_WEIGHTS = re.compile(r"[^/]+\.safetensors(\.index\.json)?")
 
 
 def download_run(source: str) -> Path:
@@ -96,7 +97,7 @@ def _fetch_checkpoint(revision: Revision, record: Record, run: Path) -> Path:
 
 
 def _fetch_root(revision: Revision, folder: Path) -> Path:
-    names = [name for name in revision.files if _ROOT_WEIGHTS.fullmatch(name)]
+    names = [name for name in revision.files if _ROOT_WEIGHTS.fullmatch(name) or name in CONFIG_FILES]
     if not any(name.endswith(".safetensors") for name in names):
         raise HubError(f"{revision.repo_id} has no .safetensors file at its root, and other formats are never loaded")
     problems = []

@@ -10,6 +10,7 @@ import yaml
 
 from accel_trainer.checkpoint.manifest import MANIFEST, read_manifest, render_manifest
 from accel_trainer.files import write_atomically
+from accel_trainer.integrations.model_card import is_path_key
 
 _LOCAL_PATH = re.compile(r"/[^/\s]|~[\w.-]*/|file:|[A-Za-z]:[\\/]|\\\\\w")
 
@@ -43,10 +44,10 @@ def portable_config(stored: dict[str, Any]) -> tuple[bytes, list[str]]:
 
 
 def shorten_model_paths(staged: Path) -> None:
-    """In a staged checkpoint, cut the paths that transformers and PEFT note in a model's config to their last part."""
+    """In a staged checkpoint, shorten the local paths in the model's config files to their last part."""
 
     def shorten(section: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: value for key, value in section.items() if key.endswith(("path", "_file", "_dir"))}
+        paths = {key: value for key, value in section.items() if is_path_key(key)}
         return section | {
             key: Path(value).name for key, value in paths.items() if isinstance(value, str) and names_local_path(value)
         }

@@ -16,7 +16,7 @@ from accel_trainer.config.schema import HubConfig
 from accel_trainer.config.trees import flatten
 from accel_trainer.errors import CheckpointError, ConfigError, HubError
 from accel_trainer.hub.auth import open_for_writing
-from accel_trainer.hub.card import licence_note, published_e1_base
+from accel_trainer.hub.card import licence_note, published_base
 from accel_trainer.hub.network import LIMITS, with_retries
 from accel_trainer.hub.push import Push, stored_config
 from accel_trainer.hub.record import Revision
@@ -52,7 +52,7 @@ class Publisher:
         """Raise now if pushing cannot work. Creates the repo."""
         remove_abandoned(self._run_dir)
         self._repo_id = open_for_writing(self._repo_id, self._config.private)
-        if published_e1_base(self._settings):
+        if published_base(self._settings):
             logger.warning("%s", licence_note(self._settings))
 
     def checkpoint_written(self, path: Path) -> None:

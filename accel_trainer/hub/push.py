@@ -1,7 +1,6 @@
 """One push: the files of one moment of a run, turned into one commit."""
 
 import hashlib
-import json
 import logging
 import shutil
 from collections.abc import Callable, Mapping
@@ -15,9 +14,11 @@ import yaml
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.manifest import MANIFEST, DamagedError
 from accel_trainer.hub.card import licence_note, write_card
+from accel_trainer.hub.families import family_of
 from accel_trainer.hub.privacy import portable_config, shorten_model_paths
-from accel_trainer.hub.record import CONFIG_FILE, RECORD_FILE, Record, Resumable, Revision, Weights
+from accel_trainer.hub.record import CONFIG_FILE, OWN_LIBRARY, RECORD_FILE, Record, Resumable, Revision, Weights
 from accel_trainer.hub.staging import Stage
+from accel_trainer.integrations import model_card
 from accel_trainer.tracking.jsonl import read_metrics
 
 if TYPE_CHECKING:
@@ -170,10 +171,7 @@ def _files_under(folder: Path) -> Files:
 
 
 def _library_and_class(export: Path) -> tuple[str, str | None]:
-    if (export / "adapter_config.json").exists():
-        return "peft", None
-    file = export / "config.json"
-    config = json.loads(file.read_bytes()) if file.exists() else {}
-    architecture = (config.get("architectures") or [None])[0]
-    is_e1 = (architecture or "").startswith("E1")  # stored in transformers' layout, but not one of its classes
-    return "transformers" if "transformers_version" in config and not is_e1 else "accel-trainer", architecture
+    library, architecture = model_card.library_and_class(export)
+    # A family of this package may use another library's file layout without being one of its classes.
+    is_ours = library is None or family_of(architecture)
+    return OWN_LIBRARY if is_ours else str(library), architecture

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 RECORD_FILE = "accel_trainer.json"
 CONFIG_FILE = "checkpoints/config.yaml"
 FORMAT_VERSION = 1
+OWN_LIBRARY = "accel-trainer"
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Weights:
     digest: str
     files: list[str]
     best_metric: float | None = None
-    library: str = "accel-trainer"
+    library: str = OWN_LIBRARY
     architecture: str | None = None
     licence_note: str | None = None
 

@@ -1,8 +1,12 @@
 """What is pushed loads with each library's own `from_pretrained`."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
+import accel_trainer
 from accel_trainer import Checkpoints
 from accel_trainer.checkpoint import store
 from accel_trainer.hub.download import download_run
@@ -57,3 +61,9 @@ def test_a_peft_adapter_without_the_local_path_of_its_base(hub, tmp_path):
     assert store.verify(download_run(f"hf://{REPO}") / "checkpoints/checkpoint-1") == []
     assert store.verify(run.dir / "checkpoints/checkpoint-1") == []
     assert str(tmp_path) in (run.dir / "checkpoints/checkpoint-1/adapter_config.json").read_text()
+
+
+def test_the_core_does_not_name_the_protein_model():
+    package = Path(accel_trainer.__file__).parent
+    files = [file for folder in ("hub", "runs", "config", "integrations") for file in (package / folder).glob("*.py")]
+    assert [file.name for file in files if re.search(r"\bE1|Profluent", file.read_text())] == []
