@@ -1,4 +1,4 @@
-"""From draws to micro-batches on the device, in this process or in workers."""
+"""From step plans to micro-batches on the device, in this process or in workers."""
 
 import os
 import signal
@@ -11,19 +11,20 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from accel_trainer.data.plan import split_microbatches
-from accel_trainer.data.samples import count_tokens, rows_of
+from accel_trainer.data.samples import rows_of
 from accel_trainer.data.source import Source, StepPlan
+from accel_trainer.data.tokens import count_tokens
 from accel_trainer.data.transfer import Transfer, map_leaves, pinned
 from accel_trainer.distributed import STOP_SIGNALS
 from accel_trainer.seeding import seed_host
 
-# For each micro-batch: its seed, its items, and their lengths (None for a filler).
-_Order = list[tuple[int, list[Any], list[int] | None]]
+# For each micro-batch: its seed, its items, and whether it is a dummy.
+_Task = list[tuple[int, list[Any], bool]]
 
 
 @dataclass(slots=True)
 class StepBatches:
-    """This process's micro-batches. One of size 0 is a filler: it is run, and counts for nothing."""
+    """This process's micro-batches. One of size 0 holds a dummy sample, which runs with weight 0."""
 
     batches: list[Any]
     sizes: list[int]
@@ -53,17 +54,17 @@ class _StepLoader(Dataset[StepBatches]):
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __getitem__(self, order: _Order) -> StepBatches:
-        step = StepBatches([], [], 0, 0)
-        for seed, items, lengths in order:
+    def __getitem__(self, task: _Task) -> StepBatches:
+        source, step = self._source, StepBatches([], [], 0, 0)
+        for seed, items, is_dummy in task:
             seed_host(seed)
-            samples = self._source.fetch(items)
-            step.batches.append(self._source.collate_fn(samples))
-            step.sizes.append(0 if lengths is None else len(items))
-            if lengths is not None:
-                real, padded = count_tokens(samples, step.batches[-1], lengths if lengths[0] else None)
+            samples = source.fetch(items)
+            step.batches.append(source.collate_fn(samples))
+            step.sizes.append(0 if is_dummy else len(items))
+            if not is_dummy:
+                real, padded = count_tokens(step.batches[-1], samples, source.collate_fn, source.lengths_of, items)
                 step.real_tokens += real
-                step.padded_tokens += padded
+                step.padded_tokens += real if source.config.pack else padded
         return step
 
     def start_worker(self, worker: int) -> None:
@@ -76,36 +77,35 @@ class _StepLoader(Dataset[StepBatches]):
 
 
 class Loader:
-    """Cuts draws into micro-batches of at most `max_rows` samples, and loads them."""
+    """Splits steps into micro-batches of at most `max_rows` samples, and loads them."""
 
     def __init__(self, device: torch.device, max_rows: int | None) -> None:
         self.max_rows = max_rows
-        self._pin = device.type == "cuda"
         self._transfer = Transfer(device)
 
-    def load_one(self, source: Source, draw: StepPlan) -> StepBatches:
-        return self._on_device(_StepLoader(source)[self._order(source, draw)])
+    def load_one(self, source: Source, plan: StepPlan) -> StepBatches:
+        return self._on_device(_StepLoader(source)[self._task(source, plan)])
 
-    def load(self, source: Source, draws: Iterator[StepPlan]) -> Generator[tuple[StepPlan, StepBatches], None, None]:
+    def load(self, source: Source, plans: Iterator[StepPlan]) -> Generator[tuple[StepPlan, StepBatches], None, None]:
         """Close the generator when leaving early, which ends the workers."""
         if not source.config.num_workers:
-            yield from ((draw, self.load_one(source, draw)) for draw in draws)
+            yield from ((plan, self.load_one(source, plan)) for plan in plans)
             return
         sent: deque[StepPlan] = deque()
 
-        def orders() -> Iterator[_Order]:
-            for draw in draws:
-                sent.append(draw)
-                yield self._order(source, draw)
+        def tasks() -> Iterator[_Task]:
+            for plan in plans:
+                sent.append(plan)
+                yield self._task(source, plan)
 
-        maker = _StepLoader(source)
+        step_loader = _StepLoader(source)
         loader = DataLoader(
-            maker,
+            step_loader,
             batch_size=None,
-            sampler=orders(),
+            sampler=tasks(),
             num_workers=source.config.num_workers,
-            worker_init_fn=maker.start_worker,
-            pin_memory=self._pin,
+            worker_init_fn=step_loader.start_worker,
+            pin_memory=self._transfer.uses_pinned_memory,
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
         steps: Any = iter(loader)
@@ -116,19 +116,16 @@ class Loader:
             # A traceback can keep the iterator alive, and at exit workers that ignore SIGTERM would be waited for.
             steps._shutdown_workers()
 
-    def _order(self, source: Source, draw: StepPlan) -> _Order:
-        lengths = draw.rank_lengths[source.layout.data_rank]
-        pieces = split_microbatches(
-            draw.rank_lengths, source.layout.data_rank, self.max_rows, source.config.micro_batch_tokens
-        )
-        order: _Order = []
-        for number, piece in enumerate(pieces):
-            seed, part = (
-                draw.seed + number * source.layout.data_size + source.layout.data_rank,
-                slice(piece.start, piece.stop),
-            )
-            order.append((seed, draw.items[part], lengths[part]) if piece else (seed, [draw.dummy_item], None))
-        return order
+    def _task(self, source: Source, plan: StepPlan) -> _Task:
+        rank, ranks = source.layout.data_rank, source.layout.data_size
+        max_tokens = source.config.micro_batch_tokens
+        task: _Task = []
+        for number, rows in enumerate(
+            split_microbatches(plan.rank_lengths, rank, self.max_rows, max_tokens, source.cost)
+        ):
+            items = plan.items[rows.start : rows.stop] if rows else [plan.dummy_item]
+            task.append((plan.seed + number * ranks + rank, items, not rows))
+        return task
 
     def _on_device(self, step: StepBatches) -> StepBatches:
         step.batches = self._transfer(step.batches)

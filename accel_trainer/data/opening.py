@@ -19,9 +19,21 @@ Collator = Callable[[list[Any]], Any]
 
 
 def open_source(
-    data: Any, name: str, collate_fn: Collator | None, config: DataConfig, seed: int, layout: Layout
+    data: Any,
+    name: str,
+    collate_fn: Collator | None,
+    config: DataConfig,
+    seed: int,
+    layout: Layout,
+    max_samples: int | None = None,
 ) -> Source:
-    """Every process calls this."""
+    """Every process calls this. `max_samples` limits the data to a fixed random subset."""
+    source = _open(data, name, collate_fn, config, seed, layout)
+    source.max_samples = max_samples
+    return source
+
+
+def _open(data: Any, name: str, collate_fn: Collator | None, config: DataConfig, seed: int, layout: Layout) -> Source:
     if isinstance(data, DataLoader):
         return _open_loader(data, name, collate_fn, config, seed, layout)
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)

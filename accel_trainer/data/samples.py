@@ -94,23 +94,6 @@ def checksum_of(sample: Any, running: int = 0) -> int:
     return running
 
 
-def count_tokens(samples: list[Any], batch: Any, lengths: list[int] | None) -> tuple[int, int]:
-    """The real and the padded tokens of a batch that is still on the host; zeros if it holds no tokens."""
-    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if not isinstance(tokens, torch.Tensor):
-        return (sum(lengths), len(lengths) * max(lengths)) if lengths else (0, 0)
-    mask = batch.get("attention_mask")
-    if isinstance(mask, torch.Tensor) and mask.shape == tokens.shape:
-        real = int(mask.count_nonzero())
-    elif isinstance(batch.get("sequence_lengths"), list | tuple):
-        real = sum(int(np.sum(row)) for row in batch["sequence_lengths"])
-    elif isinstance(samples[0], Mapping) and "input_ids" in samples[0] and tokens.ndim > 1:
-        real = sum(map(length_of, samples))
-    else:
-        real = sum(lengths) if lengths else tokens.numel()
-    return min(real, tokens.numel()), tokens.numel()
-
-
 def rows_of(batch: Any) -> int:
     """The number of samples in a batch that the Trainer did not make."""
     if isinstance(batch, torch.Tensor):

@@ -1,4 +1,4 @@
-"""What datasets and streams have in common: they say which samples each step draws."""
+"""What datasets and streams have in common: they say which samples make up each step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from accel_trainer.config.schema import DataConfig
-from accel_trainer.data.plan import Plan, assign_to_ranks, plan_by_count, plan_by_tokens
+from accel_trainer.data.plan import (
+    PACKED,
+    PADDED,
+    BatchCost,
+    FilledInOrder,
+    FixedSize,
+    GroupedByLength,
+    Planner,
+    assign_to_ranks,
+    round_up,
+)
 from accel_trainer.data.samples import announce_epoch
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host
@@ -41,6 +51,12 @@ class Source(ABC):
         self.layout = layout
         self.batch_size = config.batch_size or 32
         self.needs_lengths = config.batch_tokens is not None or config.micro_batch_tokens is not None
+        self.max_samples: int | None = None
+
+    @property
+    def cost(self) -> BatchCost:
+        """How a micro-batch counts against `data.micro_batch_tokens`."""
+        return PACKED if self.config.pack else PADDED
 
     @abstractmethod
     def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
@@ -63,21 +79,33 @@ class Source(ABC):
         announce_epoch(self.collate_fn, epoch, self.seed)
         return announce_epoch(self.data, epoch, self.seed)
 
-    def _rounded(self, lengths: Any) -> np.ndarray:
-        multiple = self.config.length_multiple
-        lengths = np.asarray(lengths).astype(np.int32, copy=False)
-        return lengths if multiple == 1 else -(-lengths // multiple) * multiple
+    def lengths_of(self, items: list[Any]) -> list[int] | None:
+        """The items' lengths, where the data states them without being read."""
+        return None
 
-    def _plan(self, count: int, lengths: np.ndarray | None, *occasion: int, parts: int = 1) -> Plan:
-        seed = derive_seed(self.seed, "plan", *occasion) if self.config.shuffle else None
-        if lengths is None or self.config.batch_tokens is None:
-            return plan_by_count(count, self.batch_size, seed, self.config.drop_last)
-        return plan_by_tokens(lengths, self.config.batch_tokens // parts, seed)
+    def metrics(self, position: Position | None) -> dict[str, float]:
+        """Values to log about the data up to `position`."""
+        return {}
+
+    def _planner(self, streams: int = 1) -> Planner:
+        """`streams` is the number of processes that each fill a part of the token budget."""
+        config = self.config
+        if config.batch_tokens is None:
+            return FixedSize(self.batch_size, config.drop_last)
+        budget = config.batch_tokens // streams
+        return GroupedByLength(budget, config.length_multiple) if config.group_lengths else FilledInOrder(budget)
+
+    def _plan_seed(self, *place: int) -> int | None:
+        return derive_seed(self.seed, "plan", *place) if self.config.shuffle else None
+
+    def _budgeted(self, lengths: np.ndarray) -> list[int]:
+        """Lengths as a forward pass sees them: rounded up by the collator's padding, unless packing removes it."""
+        return round_up(lengths, 1 if self.config.pack else self.config.length_multiple).tolist()
 
     def _plan_step(
-        self, items: list[Any], places: list[Any], lengths: list[int] | None, seed: int, at: Position
+        self, items: list[Any], order_keys: list[Any], lengths: list[int] | None, seed: int, position: Position
     ) -> StepPlan:
-        hands = assign_to_ranks(len(items), lengths, self.layout.data_size)
-        shares = [[lengths[i] for i in hand] if lengths else [0] * len(hand) for hand in hands]
-        mine = hands[self.layout.data_rank]
-        return StepPlan([items[i] for i in mine], [places[i] for i in mine], shares, items[0], seed, at)
+        rank_rows = assign_to_ranks(len(items), lengths, self.layout.data_size)
+        rank_lengths = [[lengths[i] for i in rows] if lengths else [0] * len(rows) for rows in rank_rows]
+        own = rank_rows[self.layout.data_rank]
+        return StepPlan([items[i] for i in own], [order_keys[i] for i in own], rank_lengths, items[0], seed, position)

@@ -11,10 +11,14 @@ from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
 
+import numpy as np
+
 from accel_trainer.data.plan import assign_to_ranks
 from accel_trainer.data.samples import checksum_of, length_of
 from accel_trainer.data.source import Position, Source, StepPlan
+from accel_trainer.data.subsets import sample_stream
 from accel_trainer.errors import DataError
+from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host
 
 logger = logging.getLogger(__name__)
@@ -36,6 +40,7 @@ class StreamSource(Source):
     """Every process reads the whole stream, forms the same global batches and keeps its share of each."""
 
     _readers = 1  # how many streams make up a global batch
+    _subset: list[Any] | None = None
 
     def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
         batches = self._batches(epoch, position)
@@ -53,21 +58,30 @@ class StreamSource(Source):
         self, epoch: int, position: Position | None
     ) -> Iterator[tuple[list[Any], list[Any], list[int] | None, Position]]:
         self.set_epoch(epoch)
+        if self.max_samples is not None and self._subset is None:
+            self._subset = sample_stream(self.data, self.max_samples, self.layout if self._readers > 1 else Layout())
         for chunk in self._chunks(epoch, 0) if position is None else self._chunks_from(epoch, position):
-            lengths = self._rounded([length_of(sample) for sample in chunk.samples]) if self.needs_lengths else None
+            lengths = np.array([length_of(sample) for sample in chunk.samples]) if self.needs_lengths else None
             batches = [list(range(len(chunk.samples)))]
             if self.config.batch_tokens is not None:
-                plan = self._plan(len(chunk.samples), lengths, epoch, chunk.number, parts=self._readers)
+                plan = self._planner(self._readers).plan(
+                    len(chunk.samples), lengths, self._plan_seed(epoch, chunk.number)
+                )
                 batches = [plan[batch] for batch in range(len(plan))]
             done = position["batch"] if position is not None and position["chunk"] == chunk.number else 0
             origin = {"chunk": chunk.number, "state": chunk.state_before, "checksum": chunk.checksum()}
             for number, batch in enumerate(batches[done:], start=done + 1):
                 samples, places = [chunk.samples[i] for i in batch], [(chunk.number, i) for i in batch]
-                yield samples, places, None if lengths is None else lengths[batch].tolist(), {**origin, "batch": number}
+                yield (
+                    samples,
+                    places,
+                    None if lengths is None else self._budgeted(lengths[batch]),
+                    {**origin, "batch": number},
+                )
 
     def _chunks(self, epoch: int, first: int) -> Iterator[_Chunk]:
         seed_host(derive_seed(self.seed, "stream", epoch))
-        samples = iter(self.data)
+        samples = iter(self.data if self._subset is None else self._subset)
         for number in count(first):
             state = self._state() if number > first else None
             seed_host(derive_seed(self.seed, "stream", epoch, number))

@@ -28,8 +28,8 @@ class TrainingData:
                 "its own, samples will be lost and repeated: call set_seed before shuffling or splitting it."
             )
         self._position: Position | None = None  # None at the start of an epoch
-        self._draws: Iterator[StepPlan] | None = None
-        self._ahead: deque[StepPlan] = deque()  # drawn but not done; kept because a stream cannot give them again
+        self._plans: Iterator[StepPlan] | None = None
+        self._ahead: deque[StepPlan] = deque()  # planned but not done; kept because a stream cannot give them again
         self._steps: Generator[tuple[StepPlan, StepBatches], None, None] | None = None
 
     @property
@@ -48,12 +48,12 @@ class TrainingData:
 
     def advance(self) -> int:
         """Count the step as done. Gives its number of samples over all processes."""
-        draw = self._ahead.popleft()
-        self._position = draw.position
-        if draw.ends_epoch:
+        plan = self._ahead.popleft()
+        self._position = plan.position
+        if plan.ends_epoch:
             self._forget_epoch()
             self.epoch, self._position = self.epoch + 1, None
-        return sum(map(len, draw.rank_lengths))
+        return sum(map(len, plan.rank_lengths))
 
     def close(self) -> None:
         if self._steps is not None:
@@ -62,34 +62,42 @@ class TrainingData:
 
     def restore_epoch(self, evaluated: Source) -> None:
         """An evaluation has announced epoch 0, perhaps to the collator or the dataset that training uses too."""
-        if self._draws is not None and (isinstance(self.source, IndexedSource) or evaluated.data is self.source.data):
+        if self._plans is not None and (isinstance(self.source, IndexedSource) or evaluated.data is self.source.data):
             self.source.set_epoch(self.epoch)
         else:
             announce_epoch(self.source.collate_fn, self.epoch, self.source.seed)
 
     def largest_step(self) -> StepPlan:
-        """For sizing micro-batches: this epoch's draw with the most tokens, or of a stream the next one."""
+        """For sizing micro-batches: this epoch's plan with the most tokens, or of a stream the next one."""
         if isinstance(self.source, IndexedSource):
-            return max(self.source.step_plans(self.epoch), key=_cost)
+            return max(self.source.step_plans(self.epoch), key=self._cost)
         return next(self._upcoming(self._open_epoch()))
 
-    def _open_epoch(self) -> Iterator[StepPlan]:
-        if self._draws is None:
-            self._draws = _marking_last(self.source.step_plans(self.epoch, self._position), self.epoch)
-        return self._draws
+    def metrics(self) -> dict[str, float]:
+        """Extra values for the training record. They are the same on every process, and need no collective."""
+        return self.source.metrics(self._position)
 
-    def _upcoming(self, draws: Iterator[StepPlan]) -> Iterator[StepPlan]:
+    def _cost(self, plan: StepPlan) -> tuple[int, int]:
+        busy = [lengths for lengths in plan.rank_lengths if lengths]
+        return max(map(self.source.cost.tokens, busy)), max(lengths[0] for lengths in busy)
+
+    def _open_epoch(self) -> Iterator[StepPlan]:
+        if self._plans is None:
+            self._plans = _marking_last(self.source.step_plans(self.epoch, self._position), self.epoch)
+        return self._plans
+
+    def _upcoming(self, plans: Iterator[StepPlan]) -> Iterator[StepPlan]:
         yield from list(self._ahead)
-        for draw in draws:
-            self._ahead.append(draw)
-            yield draw
+        for plan in plans:
+            self._ahead.append(plan)
+            yield plan
 
     def _forget_epoch(self) -> None:
         self.close()
-        self._draws = None
+        self._plans = None
         self._ahead.clear()
 
-    def _order_settings(self) -> dict[str, Any]:
+    def _batch_settings(self) -> dict[str, Any]:
         source, config = self.source, self.source.config
         return {
             "seed": source.seed,
@@ -105,14 +113,14 @@ class TrainingData:
         return {
             "epoch": self.epoch,
             "position": self._position,
-            "settings": self._order_settings(),
+            "settings": self._batch_settings(),
             "fingerprint": self._fingerprint,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._forget_epoch()
         self.epoch, self._position = state["epoch"], state["position"]
-        for key, now in self._order_settings().items():
+        for key, now in self._batch_settings().items():
             if self._position is not None and (before := state["settings"][key]) != now:
                 raise ConfigError(
                     f"the run stopped in mid-epoch, so {key} cannot change from {before} to {now}: samples would be "
@@ -127,16 +135,11 @@ class TrainingData:
             )
 
 
-def _marking_last(draws: Iterator[StepPlan], epoch: int) -> Iterator[StepPlan]:
-    if (current := next(draws, None)) is None:
+def _marking_last(plans: Iterator[StepPlan], epoch: int) -> Iterator[StepPlan]:
+    if (current := next(plans, None)) is None:
         hint = "; a generator can be read only once, so pass an object with __iter__" if epoch else ""
         raise DataError(f"train_data gave no samples in epoch {epoch + 1}{hint}")
-    for following in draws:
+    for following in plans:
         yield current
         current = following
     yield replace(current, ends_epoch=True)
-
-
-def _cost(draw: StepPlan) -> tuple[int, int]:
-    longest = max(share[0] for share in draw.rank_lengths if share)
-    return max(longest, 1) * max(map(len, draw.rank_lengths)), longest
