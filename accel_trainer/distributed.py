@@ -21,6 +21,9 @@ T = TypeVar("T")
 # Training processes save and stop on these, and their loader workers ignore them.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
+# How long a collective waits for the other processes. The Trainer sets it before the groups are made.
+timeout = timedelta(minutes=30)
+
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -68,7 +71,7 @@ def device() -> torch.device:
 
 @lru_cache(maxsize=1)
 def _host_group_beside(world: Any) -> Any:
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
 
 
 def host_group() -> Any:

@@ -4,6 +4,8 @@ import re
 import sys
 from types import TracebackType
 
+_shows_tracebacks = False
+
 
 class AccelTrainerError(Exception):
     """The base of every error that a user can mend. Its message names the cause and the cure."""
@@ -33,6 +35,12 @@ class HubError(AccelTrainerError):
     """The Hugging Face Hub refused a request or did not answer."""
 
 
+def show_tracebacks() -> None:
+    """For `debug=true`: from now on our own errors keep their traceback too."""
+    global _shows_tracebacks
+    _shows_tracebacks = True
+
+
 def shorten_uncaught_errors() -> None:
     """Print our own uncaught errors as their message alone. The user's errors keep their traceback."""
     previous = sys.excepthook
@@ -40,7 +48,9 @@ def shorten_uncaught_errors() -> None:
         return
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if isinstance(error, AccelTrainerError):
+        if _shows_tracebacks:
+            previous(kind, error, traceback)
+        elif isinstance(error, AccelTrainerError):
             sys.stderr.write(f"error: {error}\n")  # in one piece, as several processes may write at once
         elif isinstance(error, RuntimeError) and re.search(r"gloo.*Connection (closed|reset) by peer", str(error)):
             sys.stderr.write("error: lost the connection to another process; if it failed, its own error says why\n")

@@ -1,6 +1,8 @@
 """Names of precisions, and which of them a device can do."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -26,3 +28,19 @@ def mixed_precision_for(precision: str | None, device: torch.device) -> str:
     if setting == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise ConfigError(f"{origin} is bf16, which {torch.cuda.get_device_name(device)} lacks; set precision=fp16")
     return setting
+
+
+@contextmanager
+def tf32_set_to(allowed: bool | None) -> Iterator[None]:
+    """Allow or forbid TF32 in fp32 matmuls and convolutions inside this block. None leaves torch's switches alone."""
+    if allowed is None:
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # torch has two interfaces for this. Only the new one can always be read, and only the old one sets both.
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

@@ -1,9 +1,9 @@
-"""Where a run stands."""
+"""A run's progress."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-StopReason = Literal["max_steps", "max_epochs", "max_time", "patience", "signal", "requested"]
+StopReason = Literal["max_steps", "max_epochs", "max_time", "patience", "signal", "requested", "max_tokens"]
 
 
 @dataclass
@@ -17,6 +17,7 @@ class TrainState:
     best_step: int | None = None
     best_metric: float | None = None
     stop_reason: StopReason | None = None
+    tokens_seen: int = 0  # without padding, over all processes
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -25,3 +25,10 @@ def bare_name(root: nn.Module, name: str) -> str:
             kept.append(part)
         owner = None if owner is None else owner._modules.get(part)
     return ".".join(kept)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP2 keeps whole copies in the place of some parameters."""
+    for module in model.modules():
+        if callable(free_copies := getattr(module, "reshard", None)):
+            free_copies()

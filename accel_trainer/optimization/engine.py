@@ -1,219 +1,221 @@
-"""All of a Trainer's models and optimizers, and what happens to them in the course of one step."""
+"""The optimizers of all models, and what happens to them in the course of one step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.schema import ScheduleConfig, TrainConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError, TrainingError
-from accel_trainer.optimization.buffers import Buffers
-from accel_trainer.optimization.ema import EMA
-from accel_trainer.optimization.guard import Guard
-from accel_trainer.optimization.losses import Weigher
-from accel_trainer.optimization.optimizers import Tuner, pair_with_models, parameters_of
-from accel_trainer.optimization.update import Outcome, Updater
-from accel_trainer.optimization.wrapping import ModelView, Replica, bundle, freeze, named_models
+from accel_trainer.optimization.buffers import BufferBackup
+from accel_trainer.optimization.gradients import LossFunction
+from accel_trainer.optimization.models import Models
+from accel_trainer.optimization.optimizers import assign_to_models, parameters_of
+from accel_trainer.optimization.schedule_free import is_schedule_free
+from accel_trainer.optimization.scheduled import ScheduledOptimizer
+from accel_trainer.optimization.schedules import RunLength
+from accel_trainer.optimization.skipping import NonFiniteMonitor
+from accel_trainer.optimization.update import Updater, UpdateResult
 from accel_trainer.state import TrainState
 
 logger = main_logger(__name__)
 
 
-class Engine:
-    def __init__(self, model: Any, config: TrainerConfig, accelerator: Accelerator, ema: EMA | None) -> None:
-        self._config, self._accelerator, self.ema = config, accelerator, ema
-        self.models = named_models(model)
-        self.module = bundle(self.models)
-        freeze(self.module, config.train.freeze)
-        self._replicas = {name: Replica(module) for name, module in self.models.items()}
-        self._views = {name: ModelView(replica) for name, replica in self._replicas.items()}
-        self.view = self._views.get("", self._views)
-        self.weigher = Weigher(self.module)
-        self._updaters: dict[str, Updater] = {}
-        self.is_rehearsing = False
-        self.rates: dict[str, Any] = {}  # of the current step, by model
-        self._outcomes: list[tuple[str, Outcome]] = []
+class OptimizationEngine:
+    """`configured` is what `configure_optimizers` returned. A step is `begin_step`, `optimize`, `end_step`."""
 
-    def place(self) -> None:
-        for replica in self._replicas.values():
-            replica.place(self._accelerator, self._config.compile)
-        self._buffers = Buffers(self.module)
-        self.start_average()
-
-    def start_average(self) -> None:
-        if self.ema is not None:
-            self.ema._follow(self.module)
-
-    def take_optimizers(self, configured: Any, planned_steps: int | None, state: TrainState) -> None:
-        config = self._config
-        for name, (optimizer, scheduler) in pair_with_models(configured, self.models).items():
-            tuner = Tuner(optimizer, scheduler, config.schedule, planned_steps)
-            weigher = Weigher(self.models[name]) if len(self.models) > 1 else self.weigher
-            self._updaters[name] = Updater(
-                self._replicas[name], tuner, weigher, self._accelerator, config.train.grad_clip
+    def __init__(
+        self,
+        models: Models,
+        configured: Any,
+        config: TrainConfig,
+        schedule: ScheduleConfig,
+        length: RunLength,
+        state: TrainState,
+        accelerator: Accelerator,
+    ) -> None:
+        self._models, self._state, self._accelerator = models, state, accelerator
+        self.updaters: dict[str, Updater] = {}  # by the name of the model
+        for name, pairs in assign_to_models(configured, models.modules).items():
+            optimizers = [ScheduledOptimizer(optimizer, scheduler, schedule, length) for optimizer, scheduler in pairs]
+            self.updaters[name] = Updater(
+                name, models.by_name[name], optimizers, models.weightings[name], accelerator, config
             )
-        self.guard = Guard(config.train, state, scaled=self._accelerator.scaler is not None)
-
-    def require_trainable(self) -> None:
-        if not any(parameter.requires_grad for parameter in self.module.parameters()):
-            cure = "loosen train.freeze" if self._config.train.freeze else "give it some with requires_grad=True"
-            raise ConfigError(f"the model has no trainable parameters; {cure}")
-
-    def to_save(self) -> dict[str, Any]:
-        """In the order of loading: a tuner corrects what its optimizer has loaded."""
-        objects: dict[str, Any] = {"model": self.module}
-        for name, updater in self._updaters.items():
-            suffix = f".{name}" if name else ""
-            objects |= {f"optimizer{suffix}": updater.tuner.optimizer, f"schedule{suffix}": updater.tuner}
-        if self._updaters:
-            objects["guard"] = self.guard
-            if self._accelerator.scaler is not None:
-                objects["scaler"] = self._accelerator.scaler
-        return objects if self.ema is None else objects | {"ema": self.ema}
-
-    @property
-    def trained(self) -> list[str]:
-        """The names of the models that have an optimizer."""
-        return list(self._updaters)
+        self.optimizers = [scheduled for updater in self.updaters.values() for scheduled in updater.optimizers]
+        self.schedule_free = [s.optimizer for s in self.optimizers if is_schedule_free(s.optimizer)]
+        self.monitor = NonFiniteMonitor(config, state, has_scaler=accelerator.scaler is not None)
+        self.learning_rates: dict[str, Any] = {}  # of the current step, by the name that they are logged under
+        self.stored_precision: str | None = None  # that of the checkpoint which was loaded
+        self._results: list[UpdateResult] = []
+        self._buffers = BufferBackup(models.root)
+        self._frozen_at_start = [parameter for parameter in models.root.parameters() if not parameter.requires_grad]
 
     @property
     def updates_begun(self) -> int:
-        return sum(updater.updates_begun for updater in self._updaters.values())
+        return sum(updater.updates_begun for updater in self.updaters.values())
 
-    def enter_training(self) -> None:
-        """A model without an optimizer, such as a teacher, keeps the mode that it has."""
-        for name in self._updaters:
-            self.models[name].train()
+    def begin_step(self, tokens: int) -> None:
+        """Set the learning rates. `tokens` is the run's count with this step's included."""
+        self._results = []
+        for scheduled in self.optimizers:
+            scheduled.before_step(self._state.step, tokens)
+        for optimizer in self.schedule_free:
+            optimizer.train()
+        self.learning_rates = self._current_rates()
+
+    def optimize(self, loss_fn: LossFunction, batches: Sequence[Any], sizes: Sequence[int], model: Any) -> None:
+        updater = self._updater_of(model)
+        others = self._freeze_others(updater)
+        self._buffers.save()
+        try:
+            result = updater.update(loss_fn, batches, sizes)
+        except BaseException:
+            self._buffers.restore()  # the step may be done again
+            raise
+        finally:
+            _unfreeze(others)
+        self._buffers.restore(result.skipped)
+        self._results.append(result)
+
+    def dry_run(self, loss_fn: LossFunction, batches: Sequence[Any], model: Any) -> None:
+        """Take the memory of `optimize` and change no weight. Call it inside `dry_running`."""
+        updater = self._updater_of(model)
+        others = self._freeze_others(updater)
+        try:
+            updater.gradients.dry_run(loss_fn, batches)
+        finally:
+            _unfreeze(others)
 
     @contextmanager
-    def stepping(self, finished_steps: int) -> Iterator[None]:
-        self._outcomes = []
-        self.rates = {name: updater.tuner.before_step(finished_steps) for name, updater in self._updaters.items()}
-        for replica in self._replicas.values():
-            replica.in_step = True
+    def dry_running(self) -> Iterator[None]:
+        """Reserves the memory of the optimizers' state, and afterwards removes every trace of the dry runs."""
+        buffers = [(buffer, buffer.clone()) for buffer in self._models.root.buffers()]
         try:
+            _reserved = [  # stands for the two moments that Adam allocates at its first step
+                parameter.new_empty(2 * parameter.numel())
+                for scheduled in self.optimizers
+                for parameter in parameters_of(scheduled.optimizer)
+                if parameter.requires_grad and not scheduled.optimizer.state
+            ]
             yield
         finally:
-            for replica in self._replicas.values():
-                replica.in_step = False
+            self._models.zero_grad()
+            for buffer, value in buffers:
+                buffer.copy_(value)
 
-    def optimize(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any], sizes: Sequence[int], model: Any) -> None:
-        name = self._name_of(model)
-        if not batches:
-            raise TrainingError("optimize got no batches; pass the list that train_step received")
-        with self._others_frozen(name) if len(self._updaters) > 1 else nullcontext():
-            if self.is_rehearsing:
-                return self._updaters[name].rehearse(loss_fn, batches)
-            self._buffers.note()
-            try:
-                outcome = self._updaters[name].update(loss_fn, batches, sizes)
-            except torch.OutOfMemoryError:
-                self._buffers.put_back()  # the step may be done again
-                raise
-        self._buffers.put_back(outcome.skipped)
-        self._outcomes.append((name, outcome))
+    def end_step(self, ended_epoch: bool) -> list[UpdateResult]:
+        """The state already counts the step."""
+        for scheduled in self.optimizers:
+            scheduled.after_step(self._state, ended_epoch)
+        if (ema := self._models.ema) is not None:
+            for result in {result.model: result for result in self._results}.values():
+                ema._update(f"{result.model}." if result.model else "", result.skipped)
+        self.monitor.add(self._state.step, self._results)
+        return self._results
 
-    def end_step(self, step: int) -> list[tuple[str, Outcome]]:
-        for updater in self._updaters.values():
-            updater.tuner.after_step()
-        if self.ema is not None:
-            for name, outcome in dict(self._outcomes).items():
-                self.ema._update(f"{name}." if name else "", outcome.skipped)
-        self.guard.note(step, [outcome for _, outcome in self._outcomes])
-        return self._outcomes
+    def after_evaluation(self, metric: float) -> None:
+        for scheduled in self.optimizers:
+            scheduled.after_evaluation(self._state, metric)
 
     def warn_of_unfrozen(self) -> None:
-        for updater in self._updaters.values():
-            if set(updater.replica.take_unfrozen()) - parameters_of(updater.tuner.optimizer):
+        if unfrozen := {parameter for parameter in self._frozen_at_start if parameter.requires_grad}:
+            self._frozen_at_start = [parameter for parameter in self._frozen_at_start if not parameter.requires_grad]
+            if unfrozen.difference(*(parameters_of(scheduled.optimizer) for scheduled in self.optimizers)):
                 logger.warning(
                     "A parameter was unfrozen during the run, but no optimizer has it; leave it trainable at the "
                     "start, and freeze it in on_fit_start."
                 )
 
-    def after_evaluation(self, metric: float) -> None:
-        for updater in self._updaters.values():
-            updater.tuner.after_evaluation(metric)
+    def continue_from(self, earlier: "OptimizationEngine") -> None:
+        """Take over the state of an earlier `fit`, as a resume would from a checkpoint."""
+        if self._optimizer_counts() != earlier._optimizer_counts():
+            raise ConfigError(
+                "configure_optimizers now returns more or fewer optimizers than in the last fit; "
+                "keep them, or start a new run from these weights with run.init_from"
+            )
+        for scheduled, before in zip(self.optimizers, earlier.optimizers, strict=True):
+            scheduled.continue_from(before)
+        self.load_state_dict(earlier.state_dict())
 
-    def at_rest(self) -> None:
-        """Leave the models and the counters as a checkpoint or an evaluation expects to find them."""
-        if self._updaters:
-            self.guard.settle()
-        for replica in self._replicas.values():
-            replica.reshard()
+    def checkpoint_objects(self) -> dict[str, Any]:
+        """In the order of loading: a `ScheduledOptimizer` corrects what its optimizer has loaded."""
+        objects: dict[str, Any] = {}
+        for name, updater in self.updaters.items():
+            for number, scheduled in enumerate(updater.optimizers, start=1):
+                suffix = (f"_{number}" if number > 1 else "") + (f".{name}" if name else "")
+                objects |= {f"optimizer{suffix}": scheduled.optimizer, f"schedule{suffix}": scheduled}
+        objects["guard"] = self  # the name is part of the checkpoint format
+        if self._accelerator.scaler is not None:
+            objects["scaler"] = self._accelerator.scaler
+        return objects
 
-    def drop_gradients(self) -> None:
-        for replica in self._replicas.values():
-            replica.drop_gradients()
+    def state_dict(self) -> dict[str, Any]:
+        spikes = {name: u.spikes.state_dict() for name, u in self.updaters.items() if u.spikes is not None}
+        precision = self._accelerator.mixed_precision
+        return {**self.monitor.state_dict(), "spikes": spikes, "precision": precision, **self._models.training_state()}
 
-    def autocast(self) -> AbstractContextManager[None]:
-        return self._accelerator.autocast()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Checkpoints of 0.1.0 hold only `in_a_row`."""
+        self.monitor.load_state_dict(state)
+        self._models.load_training_state(state)
+        for name, updater in self.updaters.items():
+            if updater.spikes is not None and name in state.get("spikes", {}):
+                updater.spikes.load_state_dict(state["spikes"][name])
+        self.stored_precision = state.get("precision")
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Evaluation mode and the averaged weights. Each module then gets back the mode that it had."""
-        modes = [(module, module.training) for module in self.module.modules()]
-        self.module.eval()
-        self.at_rest()
-        for replica in self._replicas.values():
-            replica.share_buffers()
-        with nullcontext() if self.ema is None else self.ema._applied():
-            try:
-                with torch.no_grad():
-                    yield
-            finally:
-                for replica in self._replicas.values():
-                    replica.reshard()
-                for module, training in modes:
-                    module.training = training
+    def _optimizer_counts(self) -> dict[str, int]:
+        return {name: len(updater.optimizers) for name, updater in self.updaters.items()}
 
-    @contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """Inside this block `optimize` takes the memory of an update, and leaves no trace."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
-        self.is_rehearsing = True
-        try:
-            # Stands for the two moments that Adam makes at its first step.
-            _ballast = [
-                parameter.new_empty(2 * parameter.numel())
-                for updater in self._updaters.values()
-                for parameter in updater.replica.parameters
-                if parameter.requires_grad and not updater.tuner.optimizer.state
-            ]
-            yield
-        finally:
-            self.is_rehearsing = False
-            self.drop_gradients()
-            for buffer, value in buffers:
-                buffer.copy_(value)
+    def _current_rates(self) -> dict[str, Any]:
+        """`lr` is a model's first group's. With several groups, each is also given under its name or number."""
+        rates = {}
+        for name, updater in self.updaters.items():
+            key = f"{name}/lr" if len(self.updaters) > 1 else "lr"
+            groups = [group for scheduled in updater.optimizers for group in scheduled.optimizer.param_groups]
+            rates[key] = groups[0].get("lr")
+            if len(groups) > 1:
+                for number, group in enumerate(groups):
+                    label, rate = f"{key}/{group.get('name', number)}", group.get("lr")
+                    if label in rates and rates[label] is not rate and rates[label] != rate:
+                        label = f"{label}_{number}"
+                    rates[label] = rate
+        return rates
 
-    def _name_of(self, model: Any) -> str:
-        if model is None and len(self._updaters) == 1:
-            return next(iter(self._updaters))
-        for name in self._updaters:
-            if model is self._views[name] or model is self.models[name] or (isinstance(model, str) and model == name):
-                return name
+    def _updater_of(self, model: Any) -> Updater:
+        if model is None and len(self.updaters) == 1:
+            return next(iter(self.updaters.values()))
+        for name, updater in self.updaters.items():
+            if (
+                model is self._models.views[name]
+                or model is updater.model.module
+                or (isinstance(model, str) and model == name)
+            ):
+                return updater
         if model is None:
             raise TrainingError(
-                f"there are several models to train ({', '.join(self._updaters)}); override train_step and call "
+                f"there are several models to train ({', '.join(self.updaters)}); override train_step and call "
                 "optimize(loss_fn, batches, model=NAME) for each, or pass one nn.ModuleDict to train them together"
             )
         asked = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
-        choices = "leave `model` out" if "" in self._updaters else f"those with one are {self.trained}"
-        raise TrainingError(f"optimize got {asked}, which is no model with an optimizer; {choices}")
+        choices = "leave `model` out" if "" in self.updaters else f"those with one are {list(self.updaters)}"
+        raise TrainingError(f"optimize got {asked}, which is not a model with an optimizer; {choices}")
 
-    @contextmanager
-    def _others_frozen(self, name: str) -> Iterator[None]:
-        """Spares computing gradients that would be dropped. FSDP cannot change its mind about a parameter."""
-        own = set(self._replicas[name].parameters)
-        others = [p for replica in self._replicas.values() for p in replica.parameters if p not in own]
-        frozen = [] if self._accelerator.is_fsdp2 else [parameter for parameter in others if parameter.requires_grad]
-        for parameter in frozen:
+    def _freeze_others(self, updater: Updater) -> list[torch.nn.Parameter]:
+        """Avoids computing gradients that would be dropped. FSDP does not allow `requires_grad` to change."""
+        if len(self.updaters) == 1 or self._models.are_sharded:
+            return []
+        own = set(updater.model.parameters)
+        others = [
+            p for model in self._models.by_name.values() for p in model.parameters if p.requires_grad and p not in own
+        ]
+        for parameter in others:
             parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
+        return others
+
+
+def _unfreeze(parameters: list[torch.nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(True)

@@ -1,5 +1,6 @@
 """Which processes train on different samples, and the collectives over them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +38,19 @@ class Layout:
         if self.data_size > 1:
             dist.all_reduce(tensor, group=self.device_group)
         return tensor
+
+    def start_sum(self, value: int) -> Callable[[], int]:
+        """Start summing an integer over the data ranks. The returned function waits for the sum."""
+        if self.data_size == 1:
+            return lambda: value
+        total = torch.tensor(value, device="cpu")
+        work = dist.all_reduce(total, group=self.host_group, async_op=True)
+
+        def wait() -> int:
+            work.wait()
+            return int(total)
+
+        return wait
 
     def all_gather(self, value: T) -> list[T]:
         """Every data rank's Python value, in rank order."""

@@ -22,7 +22,8 @@ def join_this_attempt() -> None:
     store, rank, processes = next(dist.rendezvous("env://"))
     attempt = _agree_on_a_name(dist.PrefixStore("accel_trainer", store), rank, processes)
     backend = dist.get_default_backend_for_device(distributed.device())
-    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=processes)
+    store = dist.PrefixStore(attempt, store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=processes, timeout=distributed.timeout)
 
 
 def _agree_on_a_name(store: dist.Store, rank: int, processes: int) -> str:

@@ -4,17 +4,18 @@ import atexit
 import os
 import sys
 from dataclasses import replace
+from datetime import timedelta
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
 
 from accel_trainer import distributed
 from accel_trainer.config.debugging import enable_debugging
 from accel_trainer.config.schema import TrainerConfig
-from accel_trainer.errors import ConfigError
-from accel_trainer.fitting.rendezvous import join_this_attempt
+from accel_trainer.config.values import parse_duration
+from accel_trainer.errors import ConfigError, show_tracebacks
+from accel_trainer.parallel.rendezvous import join_this_attempt
 from accel_trainer.precision import mixed_precision_for
-from accel_trainer.tracking.services import check_trackers
 
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -25,18 +26,22 @@ _UNSUPPORTED = {
 
 def start_accelerator(config: TrainerConfig) -> Accelerator:
     _refuse_launch_settings()
-    check_trackers([name for name in config.log.trackers if name != "tensorboard"])  # before a folder is made
-    if config.debug:
-        enable_debugging()
     ddp = DistributedDataParallelKwargs(
         find_unused_parameters=config.train.find_unused_parameters, gradient_as_bucket_view=True
     )
     precision = mixed_precision_for(config.precision, distributed.device())
+    if config.debug:
+        enable_debugging()
+        show_tracebacks()
+        if precision == "fp16":  # the scaler finds its scale by overflowing, which is not an anomaly
+            torch.autograd.set_detect_anomaly(True, check_nan=False)
+    distributed.timeout = _collective_timeout(config)
+    group = InitProcessGroupKwargs(timeout=distributed.timeout)
     # Without `cpu`, processes on a machine with no GPU would each start as the only one.
     cpu = distributed.wants_cpu() and not _already_on_a_device()
     join_this_attempt()
     try:
-        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp])
+        accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp, group])
     except ValueError as error:
         if "already been initialized" not in str(error):
             raise
@@ -46,8 +51,9 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
         ) from None
     _refuse_mismatch(accelerator)
     if accelerator.is_fsdp2 and (policy := accelerator.state.fsdp_plugin.mixed_precision_policy):
-        # As under DDP: gradients are summed in fp32, and inputs such as regression targets are not rounded.
-        policy = replace(policy, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # As under DDP: gradients are summed in fp32, and neither inputs such as regression targets nor outputs such
+        # as the loss are rounded.
+        policy = replace(policy, reduce_dtype=torch.float32, cast_forward_inputs=False, output_dtype=None)
         accelerator.state.fsdp_plugin.mixed_precision_policy = policy
     atexit.unregister(_end_group)  # an earlier Trainer's
     atexit.register(_end_group)
@@ -57,6 +63,12 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
 def abandon_group() -> None:
     """After a failure the others may be inside a collective, for which NCCL's tear-down would wait."""
     atexit.unregister(_end_group)
+
+
+def _collective_timeout(config: TrainerConfig) -> timedelta:
+    """NCCL's default is 10 minutes and gloo's is 30. Both get 30, or enough that `train.timeout` reports first."""
+    asked = 0.0 if config.train.timeout is None else parse_duration(config.train.timeout) or 0.0
+    return max(timedelta(minutes=30), timedelta(seconds=2 * asked))
 
 
 def _end_group() -> None:

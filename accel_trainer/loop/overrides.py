@@ -1,0 +1,188 @@
+"""Noticing settings and subclass code that would have no effect."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from types import CodeType
+from typing import Any
+
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from accel_trainer.config.schema import OptimizerConfig, ScheduleConfig, TrainerConfig
+from accel_trainer.distributed import main_logger
+from accel_trainer.errors import ConfigError
+from accel_trainer.optimization.engine import OptimizationEngine
+from accel_trainer.optimization.model import ModelView
+from accel_trainer.optimization.optimizers import parameters_of
+
+logger = main_logger(__name__)
+
+_A_CALLBACK = "a Callback's {}"
+# What transformers and Lightning call, and what stands in its place here.
+_PEER_METHODS = {
+    "training_step": "compute_loss or train_step",
+    "validation_step": "eval_step",
+    "test_step": "eval_step",
+    "predict_step": "eval_step",
+    "prediction_step": "eval_step",
+    "evaluation_loop": "eval_step and compute_metrics",
+    "create_optimizer": "configure_optimizers",
+    "create_scheduler": "configure_optimizers",
+    "create_optimizer_and_scheduler": "configure_optimizers",
+    "configure_optimizer": "configure_optimizers",
+    "optimizer_step": "train_step",
+    "get_train_dataloader": "the train_data argument",
+    "train_dataloader": "the train_data argument",
+    "get_eval_dataloader": "the eval_data argument",
+    "val_dataloader": "the eval_data argument",
+    "on_validation_epoch_end": "compute_metrics",
+    "on_train_start": _A_CALLBACK.format("on_fit_start"),
+    "on_train_end": _A_CALLBACK.format("on_fit_end"),
+    "on_train_batch_end": _A_CALLBACK.format("on_step_end"),
+    "on_train_epoch_end": _A_CALLBACK.format("on_step_end"),
+    **{
+        hook: _A_CALLBACK.format(hook)
+        for hook in ("on_fit_start", "on_step_end", "on_evaluate", "on_save", "on_fit_end")
+    },
+}
+PEER_CALLS = {"train": "fit()", "validate": "evaluate()", "test": "evaluate(data)", "save_model": "export(folder)"}
+_PEER_ARGUMENTS = {
+    "train_dataset": "pass it as train_data",
+    "train_dataloaders": "pass it as train_data",
+    "eval_dataset": "pass it as eval_data",
+    "val_dataloaders": "pass it as eval_data",
+    "data_collator": "pass it as collate_fn",
+    "processing_class": "pass it as tokenizer",
+    "args": "pass the settings as config",
+    "compute_metrics": "subclass Trainer and override the method compute_metrics",
+    "compute_loss_func": "subclass Trainer and override compute_loss",
+    "optimizers": "subclass Trainer and override configure_optimizers",
+}
+
+
+class UnknownArgumentError(ConfigError, TypeError):
+    """Also the TypeError that Python raises for an unknown keyword."""
+
+
+def refuse_arguments(unknown: dict[str, Any]) -> None:
+    for name in unknown:
+        cure = _PEER_ARGUMENTS.get(name, "settings go in config, as in config={'train': {'max_steps': 100}}")
+        raise UnknownArgumentError(f"Trainer has no argument {name!r}; {cure}")
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    """By a subclass, or by an attribute of the instance."""
+    function = getattr(getattr(trainer, method), "__func__", None)
+    return getattr(function, "__module__", None) != "accel_trainer.trainer"
+
+
+def warn_of_unused_code(trainer: Any, root: nn.Module, callbacks: list[Any]) -> None:
+    """Methods that only other trainers call, and modules that are attributes of the subclass but not of the model."""
+    methods = [
+        inspect.unwrap(member)
+        for kind in type(trainer).__mro__
+        for member in vars(kind).values()
+        if inspect.isfunction(member)
+    ]
+    for name, instead in _PEER_METHODS.items():
+        if not hasattr(type(trainer), name) or any(callback is trainer for callback in callbacks):
+            continue
+        if not any(name in _names_in(method.__code__) for method in methods if method.__name__ != name):
+            logger.warning("%s.%s is never called; use %s.", type(trainer).__name__, name, instead)
+    known = set(root.parameters())
+    for name, value in vars(trainer).items():
+        if type(value) is ModelView or not isinstance(value, nn.Module | nn.Parameter):
+            continue
+        if isinstance(value, nn.Module) and not value.training:
+            continue  # a reference model, which is meant to stay as it is
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(parameter.requires_grad and parameter not in known for parameter in parameters):
+            logger.warning(
+                "self.%s has trainable parameters, but is not part of the model, so it is not trained, moved to the "
+                "device or saved. Make it part of the model, for instance with an nn.ModuleDict, or freeze it.",
+                name,
+            )
+
+
+@contextmanager
+def noting_reads(config: OptimizerConfig) -> Iterator[set[str]]:
+    """Collects the names of the `optimizer.*` settings that are read inside the block."""
+    read: set[str] = set()
+
+    def note(self: Any, name: str) -> Any:
+        read.add(name)
+        return object.__getattribute__(self, name)
+
+    kind = type(config)
+    config.__class__ = type(kind.__name__, (kind,), {"__getattribute__": note})
+    try:
+        yield read
+    finally:
+        config.__class__ = kind
+
+
+def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: OptimizationEngine) -> None:
+    """`read` names the `optimizer.*` settings that `configure_optimizers` looked at."""
+    optimizers = [scheduled.optimizer for scheduled in engine.optimizers]
+    default = OptimizerConfig()
+    unread = [
+        f.name
+        for f in fields(default)
+        if f.name not in read and getattr(config.optimizer, f.name) != getattr(default, f.name)
+    ]
+    ignored = [name for name in unread if name not in ("params", "target")]
+    if "target" in unread and all(type(o).__name__ != config.optimizer.target.rpartition(".")[2] for o in optimizers):
+        ignored.append("target")
+    if "params" in unread:  # the subclass may have read them earlier, so see whether they have arrived
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        for key, value in config.optimizer.params.items():
+            used = [group.get("initial_lr", group.get(key)) if key == "lr" else group.get(key) for group in groups]
+            if value != default.params.get(key) and not any(_same(value, other) for other in used):
+                ignored.append(f"params.{key}")
+    if ignored:
+        logger.warning(
+            "%s has no effect, since your configure_optimizers does not use it; read it there from "
+            "self.config.optimizer, or build on super().configure_optimizers().",
+            ", ".join(f"optimizer.{name}" for name in ignored),
+        )
+    schedulers = [scheduled.scheduler for scheduled in engine.optimizers]
+    if all(scheduler is not None for scheduler in schedulers) and config.schedule != ScheduleConfig():
+        logger.warning("The schedule.* settings have no effect, since configure_optimizers returns a scheduler.")
+    for scheduler in schedulers:
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != config.eval.mode:
+            logger.warning(
+                "Your ReduceLROnPlateau has mode=%r, but is given eval.metric (%s), for which eval.mode is %s; it will "
+                "lower the learning rate while the model improves. Make the two modes the same.",
+                scheduler.mode,
+                config.eval.metric,
+                config.eval.mode,
+            )
+
+
+def warn_of_unoptimized_parameters(engine: OptimizationEngine) -> None:
+    """Once `on_fit_start` has run, since it may freeze them. A whole model without an optimizer is deliberate."""
+    optimized = set().union(*(parameters_of(scheduled.optimizer) for scheduled in engine.optimizers))
+    for model, updater in engine.updaters.items():
+        named = updater.model.module.named_parameters(prefix=model)
+        if missing := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:
+            logger.warning(
+                "%d trainable parameter(s) are in no optimizer, and will not change: %s. Add them in "
+                "configure_optimizers, or name them in train.freeze.",
+                len(missing),
+                ", ".join(missing[:4]) + (", ..." if len(missing) > 4 else ""),
+            )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _same(configured: Any, used: Any) -> bool:
+    return (
+        list(used) == list(configured)
+        if isinstance(configured, list | tuple) and isinstance(used, list | tuple)
+        else bool(used == configured)
+    )

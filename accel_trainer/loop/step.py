@@ -1,0 +1,114 @@
+"""One training step: load, seed, `train_step`, count."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from accel_trainer.data.loading import StepBatches
+from accel_trainer.errors import ConfigError, TrainingError
+from accel_trainer.loop.session import Phase, Session, Training
+from accel_trainer.optimization.losses import describe
+from accel_trainer.parallel.gathering import gather_rows
+from accel_trainer.seeding import derive_seed, seed_host_and_device
+from accel_trainer.watchdog import activity
+
+
+def take_step(session: Session, training: Training) -> None:
+    state, data, engine, metrics = session.state, training.data, training.engine, session.metrics
+
+    activity("loading a batch")
+    asked_at = time.perf_counter()
+    step = data.next()
+    metrics.throughput.seconds_waited += time.perf_counter() - asked_at
+    # Summed over the processes while the step runs. Only a schedule that counts tokens needs the sum beforehand.
+    step_tokens = session.layout.start_sum(step.real_tokens)
+    engine.begin_step(0 if training.limits.tokens is None else state.tokens_seen + _required(step_tokens(), session))
+
+    updates_before = engine.updates_begun
+    try:
+        call_train_step(session, step, Phase.IN_STEP)
+    except BaseException:
+        metrics.abandon_step()
+        if engine.updates_begun != updates_before:
+            session.phase = Phase.INTERRUPTED
+        raise
+
+    samples = data.advance()
+    state.step += 1
+    state.epoch = data.epoch
+    state.samples_seen += samples
+    state.tokens_seen += step_tokens()
+    metrics.end_step(engine.end_step(data.just_ended_epoch), engine.learning_rates, len(engine.updaters) > 1)
+    metrics.throughput.add(samples, step.real_tokens, step.padded_tokens)
+    session.tracking.progress("train", state.step, session.planned_steps)
+
+
+def call_train_step(session: Session, step: StepBatches, phase: Phase) -> None:
+    activity("a training step")
+    # Seeding each step makes it independent of all that ran before: evaluations, callbacks, or a restart.
+    seed = derive_seed(session.config.seed, "step", session.state.step, session.layout.data_rank)
+    seed_host_and_device(seed, session.device)
+    session.metrics.begin_step()
+    session.phase, session.step_batches, session.is_dummy_batch = phase, step, not any(step.sizes)
+    session.largest_micro_batch = max(step.sizes)
+    session.models.set_in_step(True)
+    try:
+        returned = session.trainer.train_step(step.batches)
+        if returned is not None and isinstance(returned, Mapping):
+            session.trainer.log(returned)
+    finally:
+        session.phase, session.step_batches, session.is_dummy_batch = Phase.BETWEEN_STEPS, None, False
+        session.models.set_in_step(False)
+
+
+def optimize(session: Session, loss_fn: Callable[[Any], Any], batches: Sequence[Any], model: Any) -> None:
+    """`Trainer.optimize`, which `train_step` calls. `GradientAccumulator.accumulate` then runs the backward passes."""
+    if session.step_batches is None or session.training is None:
+        raise TrainingError("optimize belongs to a step; call it from train_step, and start with fit()")
+    if not batches:
+        raise TrainingError("optimize got no batches; pass the list that train_step received")
+    if session.phase is Phase.DRY_RUN:
+        session.training.engine.dry_run(loss_fn, batches, model)
+        return
+    sizes = session.step_batches.sizes_of(batches)
+    if 0 in sizes:
+        loss_fn = _marking_dummies(
+            session, loss_fn, {id(b) for b, size in zip(batches, sizes, strict=True) if not size}
+        )
+    session.training.engine.optimize(loss_fn, batches, sizes, model)
+
+
+def gather_rows_of_batch(session: Session, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """`Trainer.gather_rows`."""
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0:
+        raise TrainingError(f"gather_rows takes a tensor with one row for each sample, not {describe(tensor)}")
+    if session.phase is Phase.DRY_RUN:  # no collective, since another process may have run out of memory
+        return torch.cat([tensor] * session.layout.data_size), 0
+    if session.step_batches is not None and len(session.step_batches.batches) > 1:
+        session.warn_once(
+            "gather_rows sees one micro-batch of each process at a time, so the loss compares fewer samples than the "
+            "batch holds. Remove data.micro_batch_size and data.micro_batch_tokens; to save memory, use "
+            "train.activation_checkpointing or more processes."
+        )
+    return gather_rows(tensor, session.layout, session.is_dummy_batch)
+
+
+def _marking_dummies(session: Session, loss_fn: Callable[[Any], Any], dummies: set[int]) -> Callable[[Any], Any]:
+    """`gather_rows` must leave out a dummy batch, which a process runs only so that collectives match."""
+
+    def marked(batch: Any) -> Any:
+        session.is_dummy_batch = id(batch) in dummies
+        return loss_fn(batch)
+
+    return marked
+
+
+def _required(tokens: int, session: Session) -> int:
+    if not tokens and not session.state.tokens_seen:
+        raise ConfigError(
+            "train.max_tokens is set, but no tokens were found in the batch; give it an `input_ids` tensor, "
+            "or limit the run with train.max_steps"
+        )
+    return tokens

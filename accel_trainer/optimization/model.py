@@ -1,0 +1,116 @@
+"""One of the Trainer's models, and the object that stands for it as `trainer.model`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from accelerate import Accelerator
+from accelerate.utils import convert_to_fp32
+from torch import nn
+
+from accel_trainer.packing import model_call
+from accel_trainer.parallel.layout import Layout
+from accel_trainer.parallel.prepare import Prepared
+from accel_trainer.parallel.strategy import Strategy
+
+T = TypeVar("T")
+
+
+class Model:
+    """The user's module, called with autocast, compilation, packing and gradient averaging once it is prepared."""
+
+    def __init__(self, module: nn.Module, accelerator: Accelerator, layout: Layout) -> None:
+        self.module = module
+        self.strategy = Strategy(module, layout)
+        self.parameters: list[nn.Parameter] = []  # known once prepared, since FSDP replaces them
+        self.in_step = False  # outside a step, one process may call the model without the others
+        self._accelerator = accelerator
+        self._forward: Callable[..., Any] = module
+        self._call: Any = None
+        self._is_packed = False
+
+    def use(self, prepared: Prepared) -> None:
+        self.strategy, self._forward = prepared.strategy, prepared.forward
+        self.parameters = list(self.module.parameters())
+
+    def set_packing(self, pack: bool) -> None:
+        if self._call is None or pack != self._is_packed:
+            self._call = model_call(self.module, self._forward, pack=pack, layout=self.strategy.layout)
+            self._is_packed = pack
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._invoke(self._call, args, kwargs) if self._call is not None else self._forward(*args, **kwargs)
+
+    def loss_only(self, /, **batch: Any) -> Any:
+        """A call whose caller reads only the loss, so that logits without a target need not be computed."""
+        return self._invoke(self._call.loss_only, (), batch) if self._call is not None else self._forward(**batch)
+
+    def forward(self, function: Callable[[], T], locally: bool = False) -> T:
+        """Run a loss function under autocast, as a forward pass of this model."""
+        run = self.strategy.forward_locally if locally else self.strategy.forward
+        if not self._accelerator.native_amp:
+            return run(function)
+        with self._accelerator.autocast():
+            return run(function)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _invoke(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.in_step and self.strategy.needs_forward:  # train_step calls the model outside `optimize`
+            return self.forward(partial(self._invoke, call, args, kwargs))
+        if not self._accelerator.native_amp:
+            return call(*args, **kwargs)
+        with self._accelerator.autocast():
+            return convert_to_fp32(call(*args, **kwargs))
+
+
+class ModelView:
+    """`trainer.model`: calls go through the `Model`, and everything else reaches the user's module."""
+
+    __slots__ = ("_accel_trainer_model",)  # a name that hides none of the module's own attributes
+    _accel_trainer_model: Model
+
+    def __init__(self, model: Model) -> None:
+        object.__setattr__(self, "_accel_trainer_model", model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._accel_trainer_model(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_module(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_module(self), name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(_module(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _module(self)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_module(self))
+
+    def __len__(self) -> int:
+        return len(_module(self))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return repr(_module(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _module(self).__reduce_ex__(protocol)
+
+
+def loss_only_call(model: Any) -> Any:
+    """The cheapest way to call `trainer.model` for its loss. A subclass may have put any callable there."""
+    return model._accel_trainer_model.loss_only if type(model) is ModelView else model
+
+
+def _module(view: ModelView) -> Any:
+    return view._accel_trainer_model.module

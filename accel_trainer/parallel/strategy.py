@@ -1,0 +1,170 @@
+"""How one model is spread over the processes: on a single device, replicated by DDP, or sharded by FSDP2."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import nn
+
+from accel_trainer.distributed import main_logger
+from accel_trainer.errors import ConfigError, TrainingError
+from accel_trainer.parallel.layout import Layout
+from accel_trainer.wrappers import reshard
+
+logger = main_logger(__name__)
+
+T = TypeVar("T")
+
+
+class Strategy:
+    """The interface, and its implementation for a single process. The module always stays the user's own object."""
+
+    is_sharded = False
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        self.module = module
+        self.layout = layout
+
+    def forward(self, function: Callable[[], T]) -> T:
+        """Run `function`, which may use the model in any way, so that its backward pass averages the gradients."""
+        return function()
+
+    def forward_locally(self, function: Callable[[], T]) -> T:
+        """Like `forward`, but the gradients stay this process's own, where the strategy allows that."""
+        return function()
+
+    @property
+    def needs_forward(self) -> bool:
+        """Whether a call of the model made now would miss the averaging unless it went through `forward`."""
+        return False
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        """For every micro-batch but the last: gradients accumulate without communication, where that is possible."""
+        return nullcontext()
+
+    def check_gradients_averaged(self) -> None:
+        """After the last backward pass of a step: raise if a gradient was not averaged over the processes."""
+
+    def sync_buffers(self) -> None:
+        """Give every process the first one's buffers, such as BatchNorm's running statistics."""
+
+    def reshard(self) -> None:
+        """Put the parameters back into the form in which they are updated and saved."""
+
+
+class _LossFunction(nn.Module):
+    """What DDP wraps. Its forward pass is any function that uses the model."""
+
+    is_running = False  # shared by all models: a loss may call several, and only the one being updated goes through DDP
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        was_running, _LossFunction.is_running = _LossFunction.is_running, True
+        try:
+            return function()
+        finally:
+            _LossFunction.is_running = was_running
+
+
+class Replicated(Strategy):
+    """DDP around the whole loss function, not around the model.
+
+    A loss may therefore call the model twice, or call only its methods and parts, and the gradients are still averaged.
+    """
+
+    def __init__(self, ddp: Any, layout: Layout) -> None:
+        super().__init__(ddp.module.model, layout)
+        self._ddp = ddp
+        self._frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
+        self._fix_bucket_order()
+
+    def forward(self, function: Callable[[], T]) -> T:
+        return self._ddp(function)
+
+    def forward_locally(self, function: Callable[[], T]) -> T:
+        return self._ddp.module(function)
+
+    @property
+    def needs_forward(self) -> bool:
+        return not _LossFunction.is_running and torch.is_grad_enabled()
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync()
+
+    def check_gradients_averaged(self) -> None:
+        """DDP itself complains only at the next step, when the processes have already drifted apart."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            raise TrainingError(
+                "a parameter was unfrozen during the run, so DDP does not average its gradient; leave it trainable at "
+                "the start, freeze it in on_fit_start, and set train.find_unused_parameters=true"
+            )
+        try:
+            self._ddp._check_reducer_finalized()
+        except RuntimeError:
+            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
+            raise TrainingError(
+                f"some parameters took no part in the loss ({', '.join(unused[:4]) or 'of the last micro-batch'}); "
+                "set train.find_unused_parameters=true, or name them in train.freeze"
+            ) from None
+
+    def sync_buffers(self) -> None:
+        if not _LossFunction.is_running:
+            with torch.no_grad():
+                self._ddp(lambda: None)  # DDP broadcasts the buffers before a forward pass
+
+    def _fix_bucket_order(self) -> None:
+        """DDP regroups the gradients after its first backward pass, which changes the order of its sums.
+
+        Spending that pass here makes the first step after a resume add up like the same step of an unbroken run.
+        """
+        if not _sparse_layers(self.module):
+            trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+            self._ddp(lambda: sum(parameter.sum().real for parameter in trainable)).backward()
+            self.module.zero_grad()
+
+
+class Sharded(Strategy):
+    """FSDP2. It reduces after every micro-batch, since each process would otherwise hold whole gradients."""
+
+    is_sharded = True
+
+    def sync_buffers(self) -> None:
+        for buffer in self.module.buffers():
+            if buffer.is_contiguous():
+                dist.broadcast(buffer, group=self.layout.device_group, group_src=0)
+
+    def reshard(self) -> None:
+        reshard(self.module)
+
+
+def distribute(module: nn.Module, accelerator: Accelerator, layout: Layout, find_unused_parameters: bool) -> Strategy:
+    """Move `module` to this process's device, and replicate or shard it as the launcher asks."""
+    if accelerator.is_fsdp2:
+        # Accelerate 1.15 insists on an optimizer here. The real one is made afterwards, from the shards.
+        accelerator.prepare(module, torch.optim.SGD(module.parameters()))
+        if not any(hasattr(child, "reshard") for child in list(module.modules())[1:]):
+            logger.warning(
+                "FSDP2 found no layers to shard, so each process gathers the whole model for a forward pass; "
+                "name them in fsdp_transformer_layer_cls_to_wrap."
+            )
+        return Sharded(module, layout)
+    if layout.data_size > 1 and dist.get_backend(layout.device_group) != "gloo" and (sparse := _sparse_layers(module)):
+        raise ConfigError(f"{sparse[0]} has sparse gradients, which only gloo can average; build it with sparse=False")
+    accelerator.ddp_handler.find_unused_parameters = find_unused_parameters
+    is_frozen = not any(parameter.requires_grad for parameter in module.parameters())  # DDP refuses such a model
+    wrapped = accelerator.prepare_model(_LossFunction(module), evaluation_mode=is_frozen)
+    return Replicated(wrapped, layout) if hasattr(wrapped, "no_sync") else Strategy(module, layout)
+
+
+def _sparse_layers(model: nn.Module) -> list[str]:
+    return [
+        name or type(module).__name__
+        for name, module in model.named_modules()
+        if getattr(module, "sparse", False) is True and any(p.requires_grad for p in module.parameters())
+    ]
