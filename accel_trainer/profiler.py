@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler(Callback):
-    """Writes `profile/steps-A-B.rank-R.json` in the run's folder for each stretch of `steps`, counted from 1.
+    """Writes `profile/steps-A-B.rank-R.json` in the run's folder for each range of consecutive `steps`, counted from 1.
 
     The files open in Perfetto or chrome://tracing. `options` go to `torch.profiler.profile`.
     """
@@ -47,6 +47,10 @@ class Profiler(Callback):
             path = (
                 trainer.run_dir / "profile" / f"steps-{self._first}-{trainer.state.step}.rank-{distributed.rank()}.json"
             )
-            path.parent.mkdir(exist_ok=True)
-            profile.export_chrome_trace(str(path))
-            logger.info("Wrote the trace %s", path)
+            try:
+                path.parent.mkdir(exist_ok=True)
+                profile.export_chrome_trace(str(path))
+            except (OSError, RuntimeError) as error:
+                logger.warning("cannot write the trace %s: %s. Training goes on.", path, error)
+            else:
+                logger.info("Wrote the trace %s", path)

@@ -1,10 +1,10 @@
-"""What the live view shows. It has the same size after ten steps and after ten million."""
+"""The numbers that the live view shows. Their size does not grow with the length of the run."""
 
 import time
 from dataclasses import dataclass, field
 
 from accel_trainer.tracking.curves import Curve
-from accel_trainer.tracking.formatting import format_duration
+from accel_trainer.tracking.formatting import format_duration, printable
 from accel_trainer.tracking.means import RunningMean
 
 
@@ -17,7 +17,7 @@ class Board:
     positions: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # (completed, total)
     means: dict[str, dict[str, RunningMean]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
-    gauges: dict[str, float] = field(default_factory=dict)
+    run_stats: dict[str, float] = field(default_factory=dict)  # speed, memory and so on: see `view.RUN_STATS`
     _first_seen: dict[str, tuple[float, int]] = field(default_factory=dict)
 
     def add(self, label: str, key: str, value: float, weight: float = 1.0) -> None:
@@ -41,11 +41,11 @@ class Board:
             if label != keep:
                 self.remove_bar(label)
 
-    def forget_pace(self) -> None:
+    def reset_time_estimates(self) -> None:
         self._first_seen.clear()
 
     def time_left(self, label: str, completed: int, total: int | None) -> str:
-        """From the pace since the label was first seen, which leaves out start-up and the steps before a resume."""
+        """Estimated from the speed since the label's first step here, so start-up and a resume do not distort it."""
         now = time.monotonic()
         since, start = self._first_seen.setdefault(label, (now, completed))
         if start == 0:
@@ -57,11 +57,11 @@ class Board:
     def heading(self, label: str, completed: int, total: int | None) -> str:
         """As in `train 120/500 (0:42 left)`."""
         left = self.time_left(label, completed, total)
-        return f"{label} {fraction(completed, total)}" + (f" ({left})" if left else "")
+        return f"{printable(label)} {fraction(completed, total)}" + (f" ({left})" if left else "")
 
 
 def is_loss(key: str) -> bool:
-    """With several models, each has its own: `generator/loss`."""
+    """With several models, each has its own loss, such as `generator/loss`."""
     return key == "loss" or key.endswith("/loss")
 
 

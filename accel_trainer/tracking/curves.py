@@ -1,4 +1,4 @@
-"""Curves drawn with text, and a curve that keeps its size however long the run is."""
+"""Curves drawn with block characters, and a downsampled series whose size does not grow with the run."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ class Curve:
 
     points: list[float] = field(default_factory=list)
     stride: int = 1
-    open_sum: float = 0.0
+    open_sum: float = 0.0  # of the values that do not yet make a whole point
     open_count: int = 0
 
     def add(self, value: float) -> None:

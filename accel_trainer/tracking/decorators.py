@@ -16,7 +16,7 @@ T = TypeVar("T")
 def when(condition: Callable[[], object]) -> Callable[[Callable[P, T]], Callable[P, T | None]]:
     """Run the function only while `condition()` holds. Otherwise a call returns None."""
     if not callable(condition):
-        raise ConfigError(f"`when` asks its condition at each call, so pass `lambda: ...` and not {condition!r}")
+        raise ConfigError(f"`when` evaluates its condition at each call, so pass `lambda: ...` and not {condition!r}")
 
     def decorate(function: Callable[P, T]) -> Callable[P, T | None]:
         @wraps(function)
@@ -36,9 +36,9 @@ def timer(prefix: str = "time") -> Callable[[Callable[P, Mapping[str, Any] | Non
 
         @wraps(function)
         def timed(*args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
-            start = _time_once_idle()
+            start = _synchronized_time()
             output = function(*args, **kwargs)
-            seconds = _time_once_idle() - start
+            seconds = _synchronized_time() - start
             if not isinstance(output, Mapping | None):
                 raise ConfigError(f"`timer` needs {name} to return a dict or None, not {type(output).__name__}")
             return {**(output or {}), f"{prefix}/{name}": seconds}
@@ -48,8 +48,9 @@ def timer(prefix: str = "time") -> Callable[[Callable[P, Mapping[str, Any] | Non
     return decorate
 
 
-def _time_once_idle() -> float:
-    # CUDA calls return before their work is done: without the wait, it would be charged to a later function.
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _synchronized_time() -> float:
+    # A device runs kernels asynchronously: without the wait, their time would be charged to a later function.
+    module = torch.get_device_module(torch.accelerator.current_accelerator() or "cuda")
+    if getattr(module, "is_initialized", module.is_available)():
+        module.synchronize()
     return time.perf_counter()

@@ -1,7 +1,20 @@
-"""Numbers as people read them."""
+"""Numbers and names, formatted for the screen and the log file."""
 
 import math
+import re
 from collections.abc import Mapping
+
+# Control characters, line separators, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str, multiline: bool = False) -> str:
+    """`text` with its control characters spelt out, as in `\\x1b`. `multiline` keeps newlines and tabs.
+
+    Names of metrics and sets can come from a dataset or a download, and must not send commands to a terminal.
+    """
+    kept = "\n\t" if multiline else ""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in kept else ascii(match[0])[1:-1], text)
 
 
 def format_count(count: float) -> str:
@@ -34,4 +47,4 @@ def format_metric(key: str, value: float) -> str:
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join([f"{key} {format_metric(key, value)}" for key, value in metrics.items()])
+    return "  ".join([f"{printable(key)} {format_metric(key, value)}" for key, value in metrics.items()])

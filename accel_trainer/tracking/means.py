@@ -26,7 +26,7 @@ class RunningMean:
 
     @property
     def mean(self) -> float:
-        """NaN until a finite value has come: 0 would pass for a very good loss."""
+        """NaN until there is a finite value, since 0 would look like a very good loss."""
         return self.sum / self.count if self.count else math.nan
 
     def update(self, value: SupportsFloat, weight: SupportsFloat = 1.0) -> None:
@@ -48,7 +48,7 @@ class RunningMean:
 
 
 def merge_reports(reports: Sequence[Mapping[str, float]]) -> dict[str, tuple[float, float]]:
-    """Each key's (mean, weight) over the reports that hold it. A report weighs its "weight", else 1."""
+    """Each key's (mean, total weight) over the reports that hold it, weighted by their "weight", or by 1."""
     sums: dict[str, tuple[float, float]] = {}
     for report in reports:
         weight = report.get("weight", 1.0)

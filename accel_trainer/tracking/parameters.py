@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
-from accel_trainer.tracking.formatting import format_count
+from accel_trainer.tracking.formatting import format_count, printable
 
 MAX_ROWS = 12
 Model = nn.Module | Mapping[str, nn.Module]
@@ -25,23 +25,23 @@ def count_parameters(model: Model) -> ParameterCount:
 
 
 def parameter_table(model: Model, depth: int | None = None) -> Table:
-    """A Rich table of the model's parts, `depth` names deep; by default, as deep as a short table allows.
+    """A Rich table of the model's submodules, `depth` levels deep; by default, as deep as fits in a short table.
 
-    A shared parameter stands under the first part that holds it, so the rows add up to the total.
+    A shared parameter is listed under the first part that holds it, so the rows add up to the total.
     """
     named = _named_parameters(model)
     if depth is not None:
         parts = _parts(named, depth)
     else:
         short = [parts for depth in (1, 2, 3) if len(parts := _parts(named, depth)) <= MAX_ROWS]
-        parts = short[-1] if short else _folded(_parts(named, 1))
+        parts = short[-1] if short else _first_rows_and_rest(_parts(named, 1))
 
     table = Table(box=box.ROUNDED, border_style="dim")
     table.add_column("part", overflow="fold")
     for heading in ("parameters", "trainable", "share"):
         table.add_column(heading, justify="right")
     for name, parameters in parts.items():
-        table.add_row(Text(name), *_cells(_count(parameters)))
+        table.add_row(Text(printable(name)), *_cells(_count(parameters)))
     table.add_section()
     table.add_row("total", *_cells(count_parameters(model)), style="bold")
     return table
@@ -61,7 +61,7 @@ def _parts(named: list[tuple[str, nn.Parameter]], depth: int) -> dict[str, list[
     return parts
 
 
-def _folded(parts: dict[str, list[nn.Parameter]]) -> dict[str, list[nn.Parameter]]:
+def _first_rows_and_rest(parts: dict[str, list[nn.Parameter]]) -> dict[str, list[nn.Parameter]]:
     rows = list(parts.items())
     shown, rest = rows[: MAX_ROWS - 1], rows[MAX_ROWS - 1 :]
     return dict(shown) | ({f"{len(rest)} more": [p for _, part in rest for p in part]} if rest else {})

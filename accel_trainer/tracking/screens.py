@@ -1,4 +1,4 @@
-"""The three places where a person watches a run: a pipe or file, a terminal, and a notebook."""
+"""The three kinds of screen: a pipe or file, a terminal, and a notebook."""
 
 import contextlib
 import io
@@ -29,8 +29,8 @@ def as_text(content: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-class _Forgiving:
-    """A closed pipe, a lost terminal or a narrow encoding must not end the run: the log file has the same lines."""
+class _SafeStream:
+    """Ignores a closed pipe, a lost terminal and characters that cannot be encoded. The log file has the same lines."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -48,9 +48,9 @@ class _Forgiving:
         pass
 
 
-def write_plainly(stream: TextIO | None, text: str) -> None:
+def write_line(stream: TextIO | None, text: str) -> None:
     if stream is not None:
-        _Forgiving(stream).write(text + "\n")
+        _SafeStream(stream).write(text + "\n")
 
 
 class Screen:
@@ -59,10 +59,10 @@ class Screen:
     is_live = False
 
     def show(self, content: RenderableType) -> None:
-        write_plainly(sys.stdout, as_text(content))
+        write_line(sys.stdout, as_text(content))
 
     def warn(self, text: str) -> None:
-        write_plainly(sys.stderr, text)
+        write_line(sys.stderr, text)
 
     def refresh(self, board: Board) -> None:
         pass
@@ -74,8 +74,8 @@ class Screen:
 class Terminal(Screen, RenderHook):
     """The view stays at the bottom. What the program prints meanwhile scrolls past above it.
 
-    The cursor waits above the view, which is erased from there down. Rich's Live erases upwards from below, and so
-    would wipe out what others wrote in between: another process's traceback, or a loader worker's print.
+    The cursor stays above the view, and each redraw erases from there down. Rich's Live erases upwards from below,
+    which would wipe out what others printed meanwhile, such as another process's traceback.
     """
 
     is_live = True
@@ -147,7 +147,7 @@ def open_screen() -> Screen:
     # Rich takes a pipe for a terminal if FORCE_COLOR is set. A FileProxy means that another view has the terminal.
     if sys.stdout is None or isinstance(sys.stdout, FileProxy) or not sys.stdout.isatty():
         return Screen()
-    console = _console(_Forgiving(sys.stdout))
+    console = _console(_SafeStream(sys.stdout))
     return Terminal(console) if console.is_interactive else Screen()
 
 

@@ -1,8 +1,10 @@
-"""Accelerate's trackers, such as wandb and mlflow."""
+"""Accelerate's trackers, such as wandb and mlflow. Their failures are warnings, and never stop training."""
 
 import logging
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +13,100 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from accelerate.utils import LoggerType
 
 from accel_trainer.errors import ConfigError
+from accel_trainer.tracking.service_clients import client_for
+from accel_trainer.watchdog import heartbeat
 
 logger = logging.getLogger(__name__)
 
+WAIT_SECONDS = 90.0  # the longest that training waits for a service that gives no answer, at the start and at the end
+MAX_QUEUED = 100_000
+
 
 def check_trackers(names: list[str]) -> None:
-    """Accelerate itself drops a tracker whose package is missing, without a word."""
+    """Refuse an unknown name or a missing package. Accelerate would silently drop the second."""
     missing = set(LoggerType.list()) - {str(tracker) for tracker in get_available_trackers()}
     for name in names:
-        if name == "tensorboard":  # written by us, and not through Accelerate
-            continue
         if name not in LOGGER_TYPE_TO_CLASS:
             raise ConfigError(f"log.trackers: {name!r} is unknown; choose from {', '.join(LOGGER_TYPE_TO_CLASS)}")
-        if name in missing:
+        if name in missing and name != "tensorboard":  # which does not go through Accelerate
             raise ConfigError(
                 f"log.trackers: {name} is not installed; run `pip install {name}`, or take it off the list"
             )
 
 
-class Services:
-    """One thread makes all their calls: they may wait for a network, and mlflow ties its run to a thread."""
+class Service:
+    """One tracker, with a thread that makes all its calls: they may wait for a network, and mlflow's are per thread."""
 
-    def __init__(self, accelerator: Accelerator, names: list[str], run_dir: Path, config: Mapping[str, Any]) -> None:
-        self._accelerator = accelerator
-        self._failing: set[str] = set()
-        self._thread = ThreadPoolExecutor(1, "accel-trainer-services")
-        accelerator.log_with = names
-        accelerator.project_configuration.logging_dir = str(run_dir)
-        plain = {key: v if isinstance(v, int | float | str) else str(v) for key, v in config.items()}
-        try:
-            self._thread.submit(accelerator.init_trackers, str(config.get("run.name", run_dir.name)), plain).result()
-        except Exception as error:
-            self.close()
-            raise ConfigError(f"log.trackers: {', '.join(names)} could not start: {error}") from error
+    def __init__(self, name: str, accelerator: Accelerator, run_dir: Path, config: Mapping[str, Any]) -> None:
+        self._name, self._accelerator = name, accelerator
+        self._client = client_for(name, run_dir, config)
+        self._records: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self._started = threading.Event()
+        self._last_success = time.monotonic()
+        self._run_failed = self._is_abandoned = False
+        self._warned_of: set[str] = set()
+        # A daemon, so that a call that never returns cannot keep the process from exiting.
+        self._thread = threading.Thread(target=self._run, name=f"accel-trainer-{name}", daemon=True)
+        self._thread.start()
+        # Callbacks expect `accelerator.get_tracker(name)` to work from the first step.
+        if not self._wait_until(self._started.wait):
+            self._warn(f"has not started after {WAIT_SECONDS:.0f} s, and gets its records once it does")
 
     def add_record(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
-        self._thread.submit(self._call, "log", {f"{key}/{split}": value for key, value in metrics.items()}, step=step)
+        if self._records.qsize() >= MAX_QUEUED:
+            self._warn("is missing records (it cannot keep up)")
+        elif self._thread.is_alive():
+            self._records.put((step, {f"{key}/{split}": value for key, value in metrics.items()}))
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
+        """Send the queued records, and end the service's run as finished or as failed."""
+
+        def has_ended(seconds: float) -> bool:
+            self._thread.join(seconds)
+            return not self._thread.is_alive()
+
+        self._run_failed = failed
+        self._records.put(None)
+        if not self._wait_until(has_ended):
+            self._is_abandoned = True
+            self._warn(f"is missing records (no answer for {WAIT_SECONDS:.0f} s)")
         # Accelerator.end_training would destroy the process group as well.
-        self._thread.submit(self._call, "finish")
-        self._thread.shutdown()
-        self._accelerator.trackers.clear()
+        self._accelerator.trackers[:] = [t for t in self._accelerator.trackers if t is not self._client.tracker]
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> None:
-        for service in self._accelerator.trackers:
-            try:
-                getattr(service, method)(*args, **kwargs)
-                self._failing.discard(service.name)
-            except Exception as error:
-                if service.name not in self._failing:
-                    logger.warning("%s is missing records (%s); metrics.jsonl has them all", service.name, error)
-                self._failing.add(service.name)
+    def _run(self) -> None:
+        try:
+            self._client.start()
+            if not self._is_abandoned:
+                self._accelerator.trackers.append(self._client.tracker)
+        except Exception as error:
+            self._warn(f"could not start ({error}), so training goes on without it")
+            return
+        else:
+            self._call(self._client.store_config, "is missing the config")
+        finally:
+            self._started.set()
+        while not self._is_abandoned and (record := self._records.get()) is not None:
+            self._call(self._client.log, "is missing records", *record)
+        self._call(self._client.finish, "could not end its run", self._run_failed)
+
+    def _call(self, method: Callable[..., None], consequence: str, *args: Any) -> None:
+        try:
+            method(*args)
+            self._last_success = time.monotonic()
+        except Exception as error:
+            self._warn(f"{consequence} ({error})")
+
+    def _wait_until(self, is_done: Callable[[float], bool]) -> bool:
+        """Wait for as long as calls keep succeeding. The wait has its own limit, so it does not count as a stall."""
+        since = time.monotonic()
+        while not is_done(0.1):
+            heartbeat()
+            if time.monotonic() - max(since, self._last_success) > WAIT_SECONDS:
+                return False
+        return True
+
+    def _warn(self, problem: str) -> None:
+        kind = problem.partition(" (")[0]
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            logger.warning("%s %s; metrics.jsonl has all the records", self._name, problem)

@@ -1,21 +1,24 @@
-"""What a Trainer reports, and all the places that it goes to."""
+"""A Trainer's tracking: its records go to the screen, train.log, metrics.jsonl, TensorBoard and the services."""
 
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 from rich.console import Group
 
-from accel_trainer.tracking.formatting import format_metric, format_metrics
+from accel_trainer.config.redaction import scrub
+from accel_trainer.tracking.formatting import format_metric, format_metrics, printable
 from accel_trainer.tracking.jsonl import MetricsFile
 from accel_trainer.tracking.parameters import Model, parameter_table
 from accel_trainer.tracking.routing import start_routing, stop_routing
-from accel_trainer.tracking.services import Services
+from accel_trainer.tracking.services import Service
 from accel_trainer.tracking.tracker import Tracker
-from accel_trainer.tracking.view import GAUGES, facts_table, summary
+from accel_trainer.tracking.view import RUN_STATS, facts_table, summary
+from accel_trainer.watchdog import heartbeat
 
 if TYPE_CHECKING:
     from accel_trainer.tracking.events import RunWriter
@@ -24,14 +27,20 @@ TRAIN = "train"
 
 
 class RunTracking:
-    """Every process makes the same calls, and none waits for another. Only the main one writes.
+    """Every process makes the same calls, and none waits for another. Only the main one writes records.
 
-    What fails in the background, such as a full disk, is raised by the next call.
+    No call raises for a failure to write or send, such as a full disk: there is one warning, and training goes on.
     """
 
     def __init__(
-        self, run_dir: Path, accelerator: Accelerator, trackers: list[str], flat_config: Mapping[str, Any]
+        self,
+        run_dir: Path,
+        accelerator: Accelerator,
+        trackers: list[str],
+        flat_config: Mapping[str, Any],
+        early_warnings: Iterable[str] = (),
     ) -> None:
+        """`early_warnings` come from `routing.early_warnings`: they were shown, but the folder did not exist yet."""
         self._run_dir = Path(run_dir)
         self._accelerator = accelerator
         self.tracker = Tracker(log_file=self._run_dir / "train.log")
@@ -40,72 +49,91 @@ class RunTracking:
         self._board.title = self._run_dir.name
         self._file = MetricsFile(self._run_dir)
         self._writer: RunWriter | None = None
-        self._services: Services | None = None
+        self._services: list[Service] = []
         self._has_rewound = False
         self._last_split = TRAIN
         self.reconfigure(trackers, flat_config)
         self._background.flushes.append(self._file.flush)
-        start_routing(self._output)  # already now, so that train.log also tells how a resume went
+        start_routing(self._output)  # before `open`, so that train.log also tells how a resume went
+        for warning in early_warnings:
+            self._output.log_only(warning)
 
     def reconfigure(self, trackers: list[str], flat_config: Mapping[str, Any]) -> None:
-        """Apply edits of the config. Call it before `open`, or after `close`."""
+        """Apply edits of the config, from the next `open` on. Do not call it between `open` and `close`."""
         self._config = flat_config
         self._service_names = [name for name in dict.fromkeys(trackers) if name != "tensorboard"]
         if "tensorboard" not in trackers and self._writer is not None:
-            self._background.flushes.remove(self._writer.flush)
+            self._background.drain()
+            self._background.flushes.remove(self._writer.event_file.write)
             self.tracker.writer = self._writer = None
         elif "tensorboard" in trackers and self._writer is None and self._output.is_main:
             from accel_trainer.tracking import events
 
             self.tracker.writer = self._writer = events.RunWriter(self._run_dir / "tensorboard")
-            self._background.flushes.append(self._writer.flush)
-
-    def log_fatal(self, error: BaseException) -> None:
-        """Write the error that ends the run, with its traceback, to train.log. Any process may call it."""
-        text = "".join(traceback.format_exception(error)).rstrip()
-        self._background.submit(self._output._log, f"fatal error: {text}")
-        self._background.drain()
+            self._background.flushes.append(self._writer.event_file.write)
+            if self._has_rewound:  # so that an evaluation before the next `open` is written too
+                self._background.submit(self._writer.rewind, self.tracker.step, flat_config)
 
     def open(self, step: int) -> None:
-        """Drop the records after `step`, and start the live view."""
+        """Drop the records after `step`, and start the services and the live view."""
         start_routing(self._output)
         self.tracker.step = step
         if not self._output.is_main:
             return
         self._rewind(step)
         self._board.remove_bars()
-        if self._service_names and self._services is None:
-            self._services = Services(self._accelerator, self._service_names, self._run_dir, self._config)
+        for name in [] if self._services else self._service_names:
+            self._services.append(Service(name, self._accelerator, self._run_dir, self._config))
         self._output.open()
 
     def close_view(self) -> None:
         self._output.close_view()
 
     def close(self, failed: bool = False) -> None:
+        """Write all that is queued. With `failed`, the services show the run as crashed."""
         try:
             self._output.close()
+            while self._services:
+                self._services.pop().close(failed)
         finally:
-            services, self._services = self._services, None
-            if services is not None:
-                services.close()
             stop_routing(self._output)
 
     def flush(self) -> None:
-        """All records so far are in the files when this returns."""
+        """All records so far are in the files when this returns, unless the files cannot be written."""
         self._background.drain()
-        self._background.check()
+
+    def log_fatal(self, error: BaseException) -> None:
+        """Write the error that ends the run, with its traceback, to train.log.
+
+        Any process may call it, also before `open` and after `close`. The same error is written once.
+        """
+        if not getattr(error, "_is_in_train_log", False):
+            vars(error)["_is_in_train_log"] = True
+            details = scrub("".join(traceback.format_exception(error)).rstrip(), ())
+            self._output.log_only(f"fatal error at step {self.tracker.step}:\n{details}")
+
+    @contextmanager
+    def capturing_messages(self) -> Iterator[None]:
+        """Send the package's log messages to train.log during a call outside `fit`, such as an export."""
+        if self._output.receives_log_messages:
+            yield
+            return
+        start_routing(self._output)
+        try:
+            yield
+        finally:
+            stop_routing(self._output)
 
     def describe(self, model: Model, facts: Mapping[str, str]) -> None:
         if self._output.is_main:
             self.tracker.print(Group(parameter_table(model), facts_table(facts)))
 
     def progress(self, label: str, completed: int, total: int | None) -> None:
-        """Called at every step, so it only leaves the numbers where the view will find them."""
+        """Called at every step, so it only stores the numbers, for the background thread to draw."""
+        heartbeat()
         self._board.positions[label] = completed, total
         if label == TRAIN:
             self.tracker.step = completed
-        if self._background.error is not None:
-            self._background.check()
 
     def record(self, step: int, split: str, metrics: Mapping[str, float]) -> None:
         self.tracker.step = step
@@ -117,7 +145,6 @@ class RunTracking:
             self._output.warn(f"warning: {split} at step {step} is not recorded: another job has continued the run")
             return
         self._background.submit(self._write, step, split, dict(metrics), time.time())
-        self._background.check()
 
     def evaluated(
         self,
@@ -130,50 +157,49 @@ class RunTracking:
         """Print a summary of the evaluation whose results were just recorded."""
         if not self._output.is_main:
             return
-        standing = self.standing(best_step, best_metric, patience_left)
+        status = self.standing(best_step, best_metric, patience_left)
         self._board.remove_bars(keep=TRAIN)
         keys = dict.fromkeys(key for metrics in results.values() for key in metrics)
         rows = [[key, *(format_metric(key, m[key]) if key in m else "" for m in results.values())] for key in keys]
         title = f"Evaluation at step {step}" + (": a new best" if best_step == step else "")
         # Where there is no live view, the records' own lines have just given the numbers.
-        news = standing.partition(", ")[2] if best_step == step else standing
-        line = f"{title}; {news}" if news else title
-        self._output.say(summary(title, ["metric", *results], rows, standing), plain=line)
-        self._background.check()
+        rest = status.partition(", ")[2] if best_step == step else status
+        line = f"{title}; {rest}" if rest else title
+        self._output.print(summary(title, ["metric", *results], rows, status), plain=line)
 
     def standing(self, best_step: int | None, best_metric: float | None, patience_left: int | None) -> str:
-        """Put best and patience into the live view, and return the words."""
+        """Show the best metric and the patience left in the live view, and return that text."""
         notes = []
         if best_metric is not None:
             name = self._config.get("eval.metric", "metric")
-            notes.append(f"best {name} {format_metric(name, best_metric)} at step {best_step}")
+            notes.append(f"best {printable(name)} {format_metric(name, best_metric)} at step {best_step}")
         if patience_left is not None:
             notes.append(f"patience left {patience_left}")
-        words = ", ".join(notes)
-        self._board.status = words or self._board.status
-        return words
+        text = ", ".join(notes)
+        self._board.status = text or self._board.status
+        return text
 
     def _rewind(self, step: int) -> None:
-        # At step 0, what the folder holds is from an earlier attempt, unless this very Trainer has evaluated there.
+        # At step 0 all records are from an earlier attempt, unless this Trainer has already recorded an evaluation.
         last_kept = step if step or self._has_rewound else -1
         self._background.stop()
-        self._file.rewind(last_kept)
+        self._background.submit(self._file.rewind, last_kept)
         if self._writer is not None:
-            self._writer.rewind(last_kept, self._config)
+            self._background.submit(self._writer.rewind, last_kept, self._config)
         self._has_rewound = True
 
     def _write(self, step: int, split: str, metrics: dict[str, float], wall_time: float) -> None:
-        if news := self._file.add(step, split, metrics):
+        if new_metrics := self._file.add(step, split, metrics):
             if self._writer is not None:
-                self._writer.add_record(step, split, news, wall_time)
-            if self._services is not None:
-                self._services.add_record(step, split, news)
+                self._writer.add_record(step, split, new_metrics, wall_time)
+            for service in self._services:
+                service.add_record(step, split, new_metrics)
         if split == TRAIN and self._last_split != TRAIN:
             self._board.reset_means(TRAIN)  # the running means are those since the last evaluation
         self._last_split = split
         for key, value in metrics.items():
-            if split == TRAIN and key in GAUGES:
-                self._board.gauges[key] = value
+            if split == TRAIN and key in RUN_STATS:
+                self._board.run_stats[key] = value
             else:
                 self._board.add(split, key, value)
         if split == TRAIN:
@@ -181,5 +207,5 @@ class RunTracking:
             heading = self._board.heading(TRAIN, step, total)
         else:
             self._board.reset_means(split)  # each evaluation stands alone
-            heading = f"{split} at step {step}"
+            heading = f"{printable(split)} at step {step}"
         self._output.add_progress_line(f"{heading}  {format_metrics(metrics)}")

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import wraps
 from numbers import Real
@@ -15,14 +16,16 @@ from rich.console import Group, RenderableType
 from rich.protocol import is_renderable
 
 from accel_trainer import distributed
-from accel_trainer.errors import ConfigError
+from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.tracking import media
 from accel_trainer.tracking.board import Board
 from accel_trainer.tracking.curves import Curve
 from accel_trainer.tracking.formatting import format_metric, format_metrics
 from accel_trainer.tracking.means import RunningMean, finite_or_none, merge_reports, nan_if_none
 from accel_trainer.tracking.output import Output
+from accel_trainer.tracking.scalars import ScalarLog
 from accel_trainer.tracking.view import summary
+from accel_trainer.tracking.writing import write_error
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -34,8 +37,9 @@ LINE_SECONDS = 5  # between a label's lines of progress
 
 
 class Tracker:
-    """Follows the functions of a loop. Every process makes one; only the main one prints, draws and writes.
+    """Tracks the progress and metrics of a hand-written loop.
 
+    Every process makes one; only the main one prints, draws and writes. A failure to write is a warning.
     The caller sets `step`, under which values are recorded. Inside `with tracker:` the live view is drawn.
     """
 
@@ -43,12 +47,25 @@ class Tracker:
         self, writer: "SummaryWriter | None" = None, log_file: str | Path | None = None, step: int = 0
     ) -> None:
         self.writer = writer
-        self.step = step
+        self._step = step
+        self._scalar_log = ScalarLog()
         self.metrics: dict[str, dict[str, RunningMean]] = {}
         self.history: dict[str, dict[str, list[tuple[int, float]]]] = {}
         self.board = Board()
         self.output = Output(self.board, None if log_file is None else Path(log_file).absolute())
-        self._newest_keys: dict[str, set[str]] = {}  # so that a key which comes now and then is not logged in between
+        self._newest_keys: dict[str, set[str]] = {}  # of each label's last call; only these are logged as values
+
+    @property
+    def step(self) -> int:
+        """The step under which values are recorded. The caller sets it."""
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = step
+        resumed_at = self._scalar_log.resumed_at
+        if resumed_at is not None and step > resumed_at:
+            self._write(self._scalar_log.discard_stale_steps)
 
     def __enter__(self) -> Self:
         self.output.open()
@@ -56,8 +73,7 @@ class Tracker:
 
     def __exit__(self, *error: object) -> None:
         self.output.close()
-        if self.writer is not None:
-            self.writer.flush()
+        self._write(lambda writer: writer.flush())
 
     def track(self, label: str, length: int | None, completed: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
         """Decorate a step function that returns a dict. Every process must call it equally often.
@@ -85,7 +101,6 @@ class Tracker:
                     last_line = time.monotonic()
                     line = f"{self.board.heading(label, done, length)}  {format_metrics(values)}"
                     self.output.background.submit(self.output.add_progress_line, line)
-                self.output.background.check()
                 return {**output, **values} if isinstance(output, Mapping) else output
 
             return tracked
@@ -114,7 +129,7 @@ class Tracker:
         return decorate
 
     def done(self, label: str, title: str = "") -> dict[str, float]:
-        """Print and return the label's means, then reset them and its progress. Other labels go on."""
+        """Print and return the label's means, then reset them and its progress. Other labels are not affected."""
         metrics = {key: mean for key, mean in self._tracked(label).items() if mean.count or mean.nonfinite}
         means = {key: mean.mean for key, mean in metrics.items()}
         rows = [(key, format_metric(key, m.latest), format_metric(key, m.mean)) for key, m in metrics.items()]
@@ -143,31 +158,32 @@ class Tracker:
         """Write to the screen and the log file. Strings are never read as markup; Rich renderables are drawn."""
         drawn: list[RenderableType] = [o if is_renderable(o) else str(o) for o in objects]  # type: ignore[misc]
         texts = [part for part in drawn if isinstance(part, str)]
-        self.output.say(" ".join(texts) if len(texts) == len(drawn) else Group(*drawn))
-        self.output.background.check()
+        self.output.print(" ".join(texts) if len(texts) == len(drawn) else Group(*drawn))
 
     def log_images(
         self,
         tag: str,
-        images: torch.Tensor,
+        images: media.Pixels,
         *,
         columns: int | None = None,
         value_range: media.Range = None,
         path: str | Path | None = None,
     ) -> None:
         """Send a grid of (batch, channels, height, width) to TensorBoard, and to `path` if given."""
-        if not self._has_place_for(tag, path):
+        if not self._should_write_pictures(tag, path):
             return
         if path is not None:
-            media.save_image_grid(images, path, columns, value_range)
+            with self._warning_if_unwritable(path):
+                media.save_image_grid(images, path, columns, value_range)
         if self.writer is not None:
-            self.writer.add_image(tag, media.image_grid(images, columns, value_range), self.step, dataformats="HWC")
-            self.writer.flush()
+            grid = media.image_grid(images, columns, value_range)
+            self._write(lambda writer: writer.add_image(tag, grid, self.step, dataformats="HWC"))
+            self._write(lambda writer: writer.flush())
 
     def log_videos(
         self,
         tag: str,
-        videos: torch.Tensor,
+        videos: media.Pixels,
         *,
         columns: int | None = None,
         value_range: media.Range = None,
@@ -175,30 +191,35 @@ class Tracker:
         path: str | Path | None = None,
     ) -> None:
         """Send a grid of (batch, channels, time, height, width) to TensorBoard, and to a .gif or .mp4 `path`."""
-        if not self._has_place_for(tag, path):
+        if not self._should_write_pictures(tag, path):
             return
         if path is not None:
-            media.save_video_grid(videos, path, columns, value_range, fps)
+            with self._warning_if_unwritable(path):
+                media.save_video_grid(videos, path, columns, value_range, fps)
         if self.writer is not None:
             from accel_trainer.tracking.events import add_gif
 
             frames = media.video_grid(videos, columns, value_range)
-            add_gif(self.writer, tag, media.encode_gif(frames, fps), frames, self.step)
-            self.writer.flush()
+            gif = media.encode_gif(frames, fps)
+            self._write(lambda writer: add_gif(writer, tag, gif, frames, self.step))
+            self._write(lambda writer: writer.flush())
 
     def state_dict(self) -> dict[str, Any]:
-        """Fit for strict JSON: a value that is not finite is stored as None, and comes back as NaN."""
+        """Can be stored as strict JSON: a value that is not finite is stored as None, and comes back as NaN."""
         self.output.background.drain()
         return {
             "step": int(self.step),
             "metrics": _map_leaves(RunningMean.state_dict, self.metrics),
             "history": _map_leaves(lambda series: [[step, finite_or_none(v)] for step, v in series], self.history),
             "curves": {tag: asdict(curve) for tag, curve in self.board.curves.items()},
+            "newest_scalars": self._scalar_log.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Once `step` moves past the state's, TensorBoard discards the later values of the earlier attempt."""
         self.output.background.drain()
-        self.step = state["step"]
+        self._step = state["step"]
+        self._scalar_log.resume(self._step, state.get("newest_scalars", {}))
         self.history = _map_leaves(lambda series: [(step, nan_if_none(v)) for step, v in series], state["history"])
         self.metrics = {label: {} for label in self.metrics} | _map_leaves(_restored_mean, state["metrics"])
         self.board.means = dict(self.metrics)
@@ -212,12 +233,28 @@ class Tracker:
         return self.metrics[label]
 
     def _record(self, label: str, key: str, value: float, history: bool) -> None:
-        if self.writer is not None and self.output.is_main:
-            self.writer.add_scalar(f"{key}/{label}", value, self.step)
+        self._scalar_log.note(f"{key}/{label}", value, int(self.step))
+        self._write(lambda writer: writer.add_scalar(f"{key}/{label}", value, self.step))
         if history:
             self.history.setdefault(label, {}).setdefault(key, []).append((int(self.step), value))
 
-    def _has_place_for(self, tag: str, path: str | Path | None) -> bool:
+    def _write(self, action: Callable[["SummaryWriter"], object]) -> None:
+        """Use the writer, if this process has one. Its failure is a warning."""
+        if self.writer is None or not self.output.is_main:
+            return
+        try:
+            action(self.writer)
+        except Exception as error:
+            self.output.report_failure(RunError(f"TensorBoard is missing values: {error}."))
+
+    @contextmanager
+    def _warning_if_unwritable(self, path: str | Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.output.report_failure(write_error(Path(path).parent, error))
+
+    def _should_write_pictures(self, tag: str, path: str | Path | None) -> bool:
         if self.output.is_main and self.writer is None and path is None:
             raise ConfigError(f"the pictures {tag!r} have nowhere to go: pass `path`, or turn TensorBoard on")
         return self.output.is_main

@@ -1,4 +1,4 @@
-"""The board and the summaries as Rich renderables. Names are always wrapped in Text, so none is read as markup."""
+"""The live view and the summaries as Rich renderables. Names are never read as markup or as terminal escapes."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from rich.text import Text
 
 from accel_trainer.tracking.board import Board, fraction, is_loss
 from accel_trainer.tracking.curves import chart, resample
-from accel_trainer.tracking.formatting import format_metric
+from accel_trainer.tracking.formatting import format_metric, printable
 
-# Figures about the run and not the model. They stand in a line of their own, without a mean.
-GAUGES = {
+# Figures about the run rather than the model. They get a line of their own, and no running mean.
+RUN_STATS = {
     "epoch": "epoch",
     "lr": "lr",
     "samples_per_s": "samples/s",
@@ -28,7 +28,7 @@ GAUGES = {
 }
 MAX_WIDTH = 120
 CURVE_HEIGHT = 5
-OTHER_LINES = 12  # of the terminal, beside the rows of metrics
+OTHER_LINES = 12  # the lines of the view that are not rows of metrics
 
 
 def draw(board: Board, width: int, height: int) -> Panel:
@@ -36,30 +36,34 @@ def draw(board: Board, width: int, height: int) -> Panel:
     parts: list[RenderableType] = [_bars(board)]
     if board.means:
         parts += ["", _metrics_and_curve(board, max(height - OTHER_LINES, 3))]
-    if board.gauges:
-        parts += ["", _gauges(board.gauges, width - 4)]
+    if board.run_stats:
+        parts += ["", _run_stats(board.run_stats, width - 4)]
     if board.status:
-        parts.append(Text(board.status, "green"))
-    title = Text(board.title, "bold") if board.title else None
+        parts.append(_text(board.status, "green"))
+    title = _text(board.title, "bold") if board.title else None
     return Panel(Group(*parts), title=title, title_align="left", border_style="blue", width=width)
 
 
 def summary(title: str, headings: Iterable[str], rows: Iterable[Iterable[str]], footer: str = "") -> Group:
     first, *others = headings
     table = Table(box=box.ROUNDED, border_style="dim")
-    table.add_column(Text(first), overflow="fold")
+    table.add_column(_text(first), overflow="fold")
     for heading in others:
-        table.add_column(Text(heading), justify="right", overflow="fold")
+        table.add_column(_text(heading), justify="right", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
-    return Group(Text(title, "bold"), table, *([Text(footer, "green")] if footer else []))
+        table.add_row(*map(_text, row))
+    return Group(Text(printable(title, multiline=True), "bold"), table, *([_text(footer, "green")] if footer else []))
 
 
 def facts_table(facts: Mapping[str, str]) -> Table:
     table = Table.grid(Column(style="cyan"), Column(overflow="fold"), padding=(0, 2))
     for name, fact in facts.items():
-        table.add_row(Text(name), Text(str(fact)))
+        table.add_row(_text(name), Text(printable(str(fact), multiline=True)))
     return table
+
+
+def _text(name: str, style: str = "") -> Text:
+    return Text(printable(name), style)
 
 
 def _bars(board: Board) -> Table:
@@ -67,7 +71,7 @@ def _bars(board: Board) -> Table:
     table = Table.grid(*columns, padding=(0, 2), expand=True)
     for label, (completed, total) in list(board.positions.items()):
         bar = ProgressBar(total, completed, complete_style="cyan", finished_style="green")
-        table.add_row(Text(label), bar, fraction(completed, total), board.time_left(label, completed, total))
+        table.add_row(_text(label), bar, fraction(completed, total), board.time_left(label, completed, total))
     return table
 
 
@@ -77,16 +81,16 @@ def _metrics_and_curve(board: Board, max_rows: int) -> Table:
     table.add_column("latest", justify="right", min_width=8)
     table.add_column("mean", justify="right", min_width=8)
     rows = [(label, key, mean) for label, means in list(board.means.items()) for key, mean in list(means.items())]
-    rows.sort(key=lambda row: not is_loss(row[1]))  # the last to be cut off in a low terminal
+    rows.sort(key=lambda row: not is_loss(row[1]))  # losses first, since a short terminal cuts off the last rows
     for label, key, mean in rows[:max_rows]:
         average = format_metric(key, mean.mean) if mean.count or mean.nonfinite else ""
-        table.add_row(Text(f"{key}/{label}"), format_metric(key, mean.latest), average)
+        table.add_row(_text(f"{key}/{label}"), format_metric(key, mean.latest), average)
     if len(rows) > max_rows:
         table.add_row(f"and {len(rows) - max_rows} more")
 
     layout = Table.grid(Column(), Column(ratio=1), padding=(0, 4), expand=True)
     curves = [(tag, curve) for tag, curve in list(board.curves.items()) if curve.points]
-    curves.sort(key=lambda item: -len(item[1].points) * item[1].stride)  # training's has the most values
+    curves.sort(key=lambda item: -len(item[1].points) * item[1].stride)  # the longest curve is the training loss
     layout.add_row(table, _Plot(curves[0][0], curves[0][1].points[:]) if curves else "")
     return layout
 
@@ -101,19 +105,19 @@ class _Plot:
         means = resample(self.points, width)
         columns = [means[column * len(means) // width] for column in range(width)]
         marks = [f"{max(columns):.3g}", *[""] * (CURVE_HEIGHT - 2), f"{min(columns):.3g}"]
-        yield Text(f"{'':9}{self.name}", "dim", no_wrap=True)
+        yield Text(f"{'':9}{printable(self.name)}", "dim", no_wrap=True)
         for mark, row in zip(marks, chart(columns, width, CURVE_HEIGHT), strict=True):
             bars = row.encode("ascii", "replace").decode().replace("?", "#") if options.ascii_only else row
             yield Text.assemble((f"{mark:>8} ", "dim"), (bars, "magenta"), no_wrap=True, overflow="crop")
 
 
-def _gauges(gauges: Mapping[str, float], width: int) -> Text:
-    """Wrapped between gauges, never inside one."""
+def _run_stats(run_stats: Mapping[str, float], width: int) -> Text:
+    """Wrapped between entries, never inside one."""
     text, used = Text(), 0
-    for key, name in GAUGES.items():
-        if key not in gauges or (key == "skipped_steps" and not gauges[key]):
+    for key, name in RUN_STATS.items():
+        if key not in run_stats or (key == "skipped_steps" and not run_stats[key]):
             continue
-        value = format_metric(key, gauges[key])
+        value = format_metric(key, run_stats[key])
         size = cell_len(f"{name} {value}")
         if used:
             fits = used + 3 + size <= width

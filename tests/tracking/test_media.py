@@ -35,6 +35,14 @@ def test_every_range_and_type_gives_the_same_picture():
     assert image_grid(odd).tolist() == [[[0, 0, 255]]]
 
 
+def test_arrays_and_lists_give_the_picture_of_a_tensor():
+    videos = torch.rand(2, 3, 2, 4, 5, generator=torch.Generator().manual_seed(0))
+    for grid, pixels in (video_grid, videos), (image_grid, videos[:, :, 0]), (image_grid, (videos[:, :, 0] * 9).byte()):
+        for form in pixels.numpy(), list(pixels), tuple(pixels.numpy()), pixels.flip(0).numpy()[::-1]:
+            assert np.array_equal(grid(form), grid(pixels))
+    assert np.array_equal(video_grid(videos.tolist()), video_grid(videos))
+
+
 def test_files_hold_the_frames_at_the_rate_asked_for(tmp_path):
     save_video_grid(fading_videos(), "new/a.gif", columns=3, fps=5)
     with Image.open("new/a.gif") as gif:
@@ -63,6 +71,11 @@ def test_pictures_reach_tensorboard_and_files():
     ("call", "message"),
     [
         (lambda: image_grid(torch.zeros(2, 8, 8, 3)), "batch, channels, height, width"),
+        (lambda: image_grid([Image.new("RGB", (8, 8))]), "channels come last"),
+        (lambda: image_grid([torch.zeros(3, 8, 8), torch.zeros(3, 4, 4)]), "one shape"),
+        (lambda: image_grid([]), "batch, channels"),
+        (lambda: image_grid("cat.png"), "not str"),
+        (lambda: image_grid([None]), "not NoneType"),
         (lambda: video_grid(torch.zeros(2, 3, 8, 8)), "time"),
         (lambda: video_grid(fading_videos(), columns=0), "1 column"),
         (lambda: save_video_grid(fading_videos(), "a.avi"), ".gif, .mp4"),

@@ -1,7 +1,9 @@
+import errno
 import json
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -10,14 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate import tracking as accelerate_tracking
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
-from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.tracking import background, output
-from accel_trainer.tracking.routing import stop_routing
-from accel_trainer.tracking.services import check_trackers
+from accel_trainer.tracking.routing import early_warnings, stop_routing
+from accel_trainer.tracking.screens import as_text
 from accel_trainer.tracking.session import RunTracking
+from accel_trainer.tracking.view import draw
 from tests.support.processes import Job, run_processes
 from tests.tracking.readers import events, eventually, scalars, strict_records
 
@@ -147,22 +148,106 @@ def test_a_silent_stretch_shows_progress(monkeypatch):
     assert Path("train.log").read_text().count("eval 3/9") == 1
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "train.log", "tensorboard/*"])
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_reaches_the_training_thread(name):
+@pytest.mark.parametrize("name", ["metrics.jsonl", "train.log", "tensorboard"])
+def test_a_full_disk_is_one_warning_and_the_records_follow_when_there_is_room(name, monkeypatch, capsys):
+    def open_on_full_disk(path, *args):
+        if name in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real_open(path, *args)
+
+    tracking, real_open = opened(), os.open
+    train(tracking, [1])
+    tracking.flush()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", open_on_full_disk)
+        for step in 2, 3:
+            train(tracking, [step])
+            tracking.tracker.writer.flush()
+            tracking.flush()
+    train(tracking, [4])
+    tracking.close()
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert name in warning and "No space left" in warning and "Training goes on" in warning
+    assert [record["step"] for record in strict_records(".")] == [1, 2, 3, 4]
+    assert scalars("tensorboard", "loss/train") == [(step, 1) for step in (1, 2, 3, 4)]
+
+
+def test_files_that_cannot_be_made_at_the_start_are_warnings(capsys):
+    Path("tensorboard").touch()
+    Path("metrics.jsonl").mkdir()
+    tracking = opened(3)
+    train(tracking, [4, 5])
+    tracking.close()
+    assert capsys.readouterr().err.count("cannot write") == 2
+    assert "train 5/20" in Path("train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [
+        (lambda path: path.unlink(), []),
+        (lambda path: os.truncate(path, 50), [1]),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n")), [1, 2]),
+    ],
+)
+def test_files_that_are_deleted_or_edited_during_the_run_stay_valid(edit, kept):
     tracking = opened()
-    tracking.tracker.print("so far so good")
-    (path,) = Path().glob(name)
-    path.unlink()
-    path.symlink_to("/dev/full")
-    with pytest.raises(RunError, match=f"{path.name}: No space left"):
-        train(tracking, [1])
-        eventually(lambda: tracking.progress("train", 1, 20))
-    with pytest.raises(KeyError):  # the error that ends a run is not hidden by one on the way out
-        try:
-            raise KeyError
-        finally:
-            tracking.close()
+    train(tracking, [1, 2, 3])
+    tracking.flush()
+    shutil.rmtree("tensorboard")
+    edit(Path("metrics.jsonl"))
+    train(tracking, [4, 5])
+    tracking.close()
+    assert [record["step"] for record in strict_records(".")] == [*kept, 3, 4, 5]
+    assert scalars("tensorboard", "loss/train") == [(4, 1), (5, 1)]
+    log = Path("train.log").read_text()
+    assert (log.count("lost its event file"), log.count("deleted or shortened")) == (1, len(kept) < 2)
+
+
+def test_trackers_can_be_changed_between_runs_of_the_loop():
+    tracking = opened(trackers=[])
+    for step, trackers in enumerate([["tensorboard"], [], ["tensorboard"]], start=1):
+        tracking.close()
+        tracking.reconfigure(trackers, CONFIG)
+        tracking.open(step - 1)
+        train(tracking, [step])
+    tracking.tracker.writer.add_scalars("group", {"a": 1.0}, 3)
+    tracking.tracker.writer.close()
+    tracking.close()
+    assert scalars("tensorboard", "loss/train") == [(1, 1), (3, 1)]
+    assert scalars("tensorboard/group_a", "group") == [(3, 1)]
+
+
+def test_terminal_escapes_in_names_are_spelt_out(capsys):
+    name = "a\x1b]0;title\x07\x9b2J\r\nb"
+    tracking = opened()
+    tracking.describe(torch.nn.ModuleDict({name: torch.nn.Linear(1, 1)}), {name: "\x1b[2J"})
+    for split in "train", name:
+        tracking.progress(split, 1, 2)
+        tracking.record(1, split, {name: 1.0, f"{name}/loss": 2.0})
+    tracking.flush()
+    live_view = as_text(draw(tracking.tracker.board, 120, 40))
+    tracking.evaluated(1, {name: {name: 1.0}}, 1, 1.0, 2)
+    logger.info("about %s", name)
+    logger.warning("about %s", name)
+    tracking.log_fatal(KeyError(name))
+    tracking.close()
+    for text in *capsys.readouterr(), live_view, Path("train.log").read_text():
+        assert r"a\x1b]0;title\x07" in text and text.replace("\n", "").isprintable()
+    assert strict_records(".")[1]["split"] == name
+
+
+def test_warnings_before_the_folder_and_after_the_loop_reach_the_log(capsys):
+    with early_warnings() as warnings:
+        logger.info("not shown")
+        logger.warning("before")
+    tracking = RunTracking(Path.cwd(), Accelerator(cpu=True), [], CONFIG, warnings)
+    tracking.close()
+    with tracking.capturing_messages():
+        logger.warning("after")
+    assert capsys.readouterr() == ("", "warning: before\nwarning: after\n")
+    assert [line.split()[-1] for line in Path("train.log").read_text().splitlines()] == ["before", "after"]
+    assert not logging.getLogger("accel_trainer").handlers
 
 
 def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
@@ -203,6 +288,11 @@ def speak_on_every_process():
     logger.info("news from %d", rank)
     logger.warning("trouble on %d", rank)
     tracking.close()
+    try:
+        raise ValueError(f"the end of {rank} at https://user:hunter2@example.invalid/")
+    except ValueError as error:
+        tracking.log_fatal(error)
+        tracking.log_fatal(error)
 
 
 def test_other_processes_only_warn():
@@ -210,6 +300,8 @@ def test_other_processes_only_warn():
     log = Path("train.log").read_text()
     assert "news from 0" in log and "news from 1" not in log
     assert "warning: trouble on 0" in log and "[process 1] warning: trouble on 1" in log
+    assert "[process 1] fatal error at step 1" in log and "hunter2" not in log
+    assert log.count("in speak_on_every_process") == 2 and log.count("ValueError: the end of 1") == 1
     assert scalars("tensorboard", "loss/train") == [(1, 0)]
 
 
@@ -239,47 +331,3 @@ def test_the_state_is_bounded_and_brings_the_curve_back():
     resumed = RunTracking(Path.cwd(), Accelerator(cpu=True), [], CONFIG).tracker
     resumed.load_state_dict(state)
     assert resumed.board.curves == tracking.tracker.board.curves
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """What a tracker that is registered with Accelerate as "spy" is asked to do, and on which thread."""
-    calls = []
-
-    class Spy(accelerate_tracking.GeneralTracker):
-        name, requires_logging_directory, tracker = "spy", False, None
-
-        def __init__(self, project):
-            calls.append((threading.get_ident(), project))
-
-        def store_init_configuration(self, values):
-            calls.append((threading.get_ident(), values["optimizer.params.lr"]))
-
-        def log(self, values, step=None):
-            if step in (2, 3):
-                raise ConnectionError("no route")
-            calls.append((threading.get_ident(), (step, values)))
-
-        def finish(self):
-            calls.append((threading.get_ident(), "finish"))
-
-    monkeypatch.setitem(accelerate_tracking.LOGGER_TYPE_TO_CLASS, "spy", Spy)
-    return calls
-
-
-def test_accelerates_trackers_get_the_records_and_cannot_end_the_run(calls, capsys):
-    tracking = opened(trackers=["spy"])
-    train(tracking, range(1, 5))
-    tracking.close()
-    threads, asked = zip(*calls, strict=True)
-    assert asked == ("demo", 0.001, (1, {"loss/train": 1}), (4, {"loss/train": 1}), "finish")
-    assert len(set(threads)) == 1 and threading.get_ident() not in threads
-    assert capsys.readouterr().err.count("spy is missing records (no route)") == 1
-
-
-def test_unknown_and_missing_trackers_are_named(monkeypatch):
-    monkeypatch.setattr(accelerate_tracking, "_available_trackers", [])
-    with pytest.raises(ConfigError, match="pip install wandb"):
-        check_trackers(["tensorboard", "wandb"])
-    with pytest.raises(ConfigError, match=r"'wand' is unknown.*wandb"):
-        check_trackers(["wand"])

@@ -132,3 +132,53 @@ def test_processes_with_different_keys_neither_hang_nor_mix_values():
     assert [value for _, value in state["history"]["train"]["b"]] == [20]
     assert best == [True, False, True, False, True]
     assert Path("both.log").read_text().count("said once") == 1
+
+
+@pytest.mark.parametrize(("saves_before_the_step", "first_step"), [(False, 3), (False, 2), (True, 2)])
+def test_a_resumed_loop_leaves_one_value_a_step_in_tensorboard(saves_before_the_step, first_step):
+    def attempt(steps, value, state=None):
+        with SummaryWriter("board", filename_suffix=f".{value}") as writer:
+            tracker = Tracker(writer)
+            train, validate = (tracker.log(label)(tracker.track(label, None)(echo)) for label in ("train", "val"))
+            if state:
+                tracker.load_state_dict(json.loads(json.dumps(state)))
+            for tracker.step in steps:
+                before = tracker.state_dict()
+                writer.add_scalar("own", value, tracker.step)
+                train({"loss": value})
+                if tracker.step == 2 and not state:
+                    validate({"loss": value})
+                    state = before if saves_before_the_step else tracker.state_dict()
+        for number, path in enumerate(sorted(Path("board").glob(f"*.{value}"))):  # as if a second had passed
+            path.rename(f"board/events.out.tfevents.{value}.{number}.done")
+        return state
+
+    state = attempt(range(1, 7), 1)
+    attempt(range(first_step, 5), 2, state)
+    expected = [(step, 1 if step < first_step else 2) for step in range(1, 5)]
+    assert scalars("board", "loss/train") == expected
+    assert scalars("board", "own")[-2:] == [(3, 2), (4, 2)]
+    assert scalars("board", "loss/val") == ([] if saves_before_the_step else [(2, 1)])
+
+    attempt([], 3, state)  # only loading a checkpoint, as for a final evaluation, discards nothing
+    assert scalars("board", "loss/train") == expected
+
+
+def test_a_failing_writer_or_file_is_one_warning(capsys):
+    class Broken:
+        def add_scalar(self, *args):
+            raise OSError("the disk is gone")
+
+        flush = add_scalar
+
+    Path("pictures").touch()
+    with Tracker(Broken(), "loop.log") as tracker:
+        step = tracker.log("train")(tracker.track("train", 3)(echo))
+        for tracker.step in range(3):
+            step({"loss": 1.0})
+    for name in "ab":
+        Tracker().log_images("samples", torch.zeros(1, 1, 2, 2), path=f"pictures/{name}.png")
+    assert len(tracker.history["train"]["loss"]) == 3
+    warnings = capsys.readouterr().err
+    assert warnings.count("the disk is gone") == Path("loop.log").read_text().count("the disk is gone") == 1
+    assert "cannot write pictures" in warnings

@@ -14,7 +14,7 @@ from accel_trainer import Tracker
 from accel_trainer.tracking import background, screens
 from accel_trainer.tracking.board import Board
 from accel_trainer.tracking.session import RunTracking
-from accel_trainer.tracking.view import GAUGES, draw
+from accel_trainer.tracking.view import RUN_STATS, draw
 
 
 class FakeTerminal(io.StringIO):
@@ -25,7 +25,7 @@ class FakeTerminal(io.StringIO):
 def busy_board(extra_metrics=0):
     board = Board(title="0007_[/run]", status="best loss 1.5 at step 20, patience left 3")
     board.positions = {"train": (120, 500), "[/stream]": (7, None)}
-    board.gauges = dict.fromkeys(GAUGES, 0.25)
+    board.run_stats = dict.fromkeys(RUN_STATS, 0.25)
     for index in range(extra_metrics):
         board.add("train", f"a_metric_with_a_rather_long_name_{index}", index)
     for step in range(1, 301):
