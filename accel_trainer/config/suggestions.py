@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from accel_trainer.config.fields import defaults, field_types, section_type
-from accel_trainer.config.redaction import is_secret_name
 from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.secrets import is_secret_name
 from accel_trainer.config.text import guess
 from accel_trainer.config.trees import Key, dotted
 

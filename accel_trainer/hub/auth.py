@@ -18,8 +18,8 @@ HOW_TO_LOG_IN = "set HF_TOKEN, or run `accel-trainer login`"
 def login(token: str | None = None) -> str:
     """Log in to the Hugging Face Hub, and return the account's name.
 
-    A given token is checked and replaces the stored one. Without one, a token that is already at hand is checked;
-    if there is none, or the Hub rejects it, a terminal or a notebook asks for a login, and anything else is an error.
+    A given token is checked and replaces the stored one. Without one, HF_TOKEN or the stored token is checked. If
+    there is none, or the Hub rejects it, the user is asked to log in; outside a terminal or notebook that is an error.
     """
     import huggingface_hub
     from huggingface_hub.utils import is_notebook
@@ -31,21 +31,21 @@ def login(token: str | None = None) -> str:
         with_retries(lambda: huggingface_hub.login(given), "log in", LIMITS.start_attempts)
         return name
 
-    at_hand = huggingface_hub.get_token()
-    if at_hand and (name := _account_of(at_hand)):
+    current = huggingface_hub.get_token()
+    if current and (name := _account_of(current)):
         return name
     if not (is_notebook() or (sys.stdin is not None and sys.stdin.isatty())):
-        cause = "the Hub rejected the token at hand" if at_hand else "there is no Hugging Face token"
+        cause = "the Hub rejected the current token" if current else "there is no Hugging Face token"
         raise HubError(f"{cause}, and no terminal to ask for one; set HF_TOKEN, or pass a token to login")
     with_retries(lambda: huggingface_hub.login(skip_if_logged_in=False), "log in", attempts=1)
-    at_hand = huggingface_hub.get_token()
-    if at_hand and (name := _account_of(at_hand)):
+    current = huggingface_hub.get_token()
+    if current and (name := _account_of(current)):
         return name
     raise HubError("the login gave no working token; if HF_TOKEN is set, unset it, as it overrides the stored login")
 
 
-def open_for_writing(repo_id: str, private: bool) -> str:
-    """Check the token, create the repo if need be, check its visibility and write access, and return its full name."""
+def open_for_writing(repo_id: str, private: bool, longest_wait: float | None = None) -> str:
+    """Check the token, create the repo if needed, check its visibility and write access, and return its full name."""
     from huggingface_hub import HfApi, get_token
     from huggingface_hub.utils import validate_repo_id
 
@@ -55,7 +55,7 @@ def open_for_writing(repo_id: str, private: bool) -> str:
         raise ConfigError(f"hub.repo_id: {repo_id!r} is not a repo's name; write it as user/model") from None
     if not (token := get_token()):
         raise HubError(f"pushing to {repo_id} needs a Hugging Face token with write access; {HOW_TO_LOG_IN}")
-    if (account := _account_of(token)) is None:
+    if (account := _account_of(token, longest_wait)) is None:
         raise HubError(f"the Hub rejected the token; {HOW_TO_LOG_IN} (HF_TOKEN overrides the stored login)")
     full_name = repo_id if "/" in repo_id else f"{account}/{repo_id}"
     api = HfApi(token=token)
@@ -73,7 +73,7 @@ def open_for_writing(repo_id: str, private: bool) -> str:
             ) from error
         return bool(api.model_info(full_name, revision="main").private)
 
-    is_private = with_retries(prepare, f"open {full_name}", LIMITS.start_attempts)
+    is_private = with_retries(prepare, f"open {full_name}", LIMITS.start_attempts, longest_wait=longest_wait)
     if private and not is_private:
         raise HubError(
             f"{full_name} is public, and a private repo was asked for, so nothing was uploaded; "
@@ -96,11 +96,11 @@ def _check_write_access(api: "HfApi", repo_id: str) -> None:
         api.preupload_lfs_files(repo_id, [CommitOperationAdd("README.md", b"")])
 
 
-def _account_of(token: str) -> str | None:
-    """None if the token is no good."""
+def _account_of(token: str, longest_wait: float | None = None) -> str | None:
+    """The account's name, or None if the token is invalid."""
     from huggingface_hub import HfApi
 
-    # The HTTP library would quote a token that is no valid header in its error.
+    # The HTTP library would quote a token that is not a valid header in its error.
     if not (token and token.isascii() and token.isprintable()):
         return None
 
@@ -112,4 +112,4 @@ def _account_of(token: str) -> str | None:
                 return None
             raise
 
-    return with_retries(ask, "check the token", LIMITS.start_attempts)
+    return with_retries(ask, "check the token", LIMITS.start_attempts, longest_wait=longest_wait)

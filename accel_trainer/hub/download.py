@@ -1,29 +1,43 @@
-"""Bringing a checkpoint or weights back from the Hub. What arrives is data: nothing in it is imported or run."""
+"""Downloading a checkpoint or weights from the Hub. What arrives is data: nothing in it is imported or run."""
 
 import hashlib
+import json
 import logging
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from accel_trainer.checkpoint import store
 from accel_trainer.errors import ConfigError, HubError
 from accel_trainer.files import write_atomically
 from accel_trainer.hub.auth import HOW_TO_LOG_IN
-from accel_trainer.hub.network import LIMITS, status_of, with_retries
-from accel_trainer.hub.record import CONFIG_FILE, Record, Revision
+from accel_trainer.hub.network import LIMITS, status_of, waiting_for_hub, with_retries
+from accel_trainer.hub.record import COMMIT_ID, CONFIG_FILE, RECORD_FILE, Record, Revision
 from accel_trainer.integrations.model_card import CONFIG_FILES
 
 logger = logging.getLogger(__name__)
 
 _SOURCE = re.compile(r"hf://(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?:@(?P<revision>\S+))?")
 _ROOT_WEIGHTS = re.compile(r"[^/]+\.safetensors(\.index\.json)?")
+_CACHE = "accel_trainer"
+_CLOCK_TICK = 0.02
+_warned_about: set[Path] = set()  # a launch asks for its run twice: for the config, and for the checkpoint
 
 
 def download_run(source: str) -> Path:
     """A verified local folder, shaped like a run, with the config and the checkpoint of `hf://user/repo[@revision]`."""
-    return _download(source, _fetch_run)
+    run = _download(source, "run", _fetch_run)
+    checkpoint = _downloaded_record(run, source).checkpoint
+    if checkpoint and checkpoint.withheld and run not in _warned_about:
+        _warned_about.add(run)
+        logger.warning(
+            "%s does not hold the private locations in %s; they take their defaults unless you set them again",
+            *(source, ", ".join(map(str, checkpoint.withheld))),
+        )
+    return run
 
 
 def download_weights(source: str, checkpoint: str | int = "best") -> Path:
@@ -33,39 +47,81 @@ def download_weights(source: str, checkpoint: str | int = "best") -> Path:
         root, resumable = (part.step if part else None for part in (record.weights, record.checkpoint))
         held = {step for step in (root, resumable) if step is not None}
         wanted = root if checkpoint == "best" else max(held, default=None) if checkpoint == "latest" else checkpoint
-        if checkpoint == "best" and record.weights and record.weights.best_metric is None:
-            logger.warning("%s was not pushed as the best of its run; using its step %d", source, root)
         if str(wanted) == str(root):
             return _fetch_root(revision, folder / "weights")
         if str(wanted) == str(resumable):
             return _fetch_checkpoint(revision, record, folder / "run")
         raise HubError(f"{source} has no step {checkpoint}, only {sorted(held)}; name an older commit with @revision")
 
-    return _download(source, fetch)
+    path = _download(source, f"weights-{quote(str(checkpoint), safe='')}", fetch)
+    if checkpoint == "best" and (weights := _downloaded_record(path, source).weights) and weights.best_metric is None:
+        logger.warning("%s was not pushed as the best of its run; using its step %d", source, weights.step)
+    return path
 
 
-def _download(source: str, fetch: Callable[[Revision, Record, Path], Path]) -> Path:
+def _downloaded_record(download: Path, source: str) -> Record:
+    file = download.parent / RECORD_FILE
+    return Record.parse(file.read_bytes(), source) if file.exists() else Record()
+
+
+def pinned_source(source: str, downloaded_run: Path) -> str:
+    """`source` with the commit that `download_run` found for it, so that other processes need not ask the Hub."""
+    commit = downloaded_run.parent.name
+    return f"{source.partition('@')[0]}@{commit}" if COMMIT_ID.fullmatch(commit) else source
+
+
+def _download(source: str, purpose: str, fetch: Callable[[Revision, Record, Path], Path]) -> Path:
+    """The first process on a machine downloads and verifies. The others find its note, and hash nothing."""
     from filelock import FileLock
     from huggingface_hub import HfApi, cached_assets_path
 
     if not (match := _SOURCE.fullmatch(source)):
         raise ConfigError(f"{source!r} is not a Hub source; write hf://user/repo or hf://user/repo@revision")
+    repo_id, wanted = match["repo"], match["revision"] or "main"
 
     def attempt() -> Path:
+        # A commit never changes, so a verified copy of it needs no request. A branch is always looked up, so that a
+        # Hub that is down gives an error and never an older download.
+        if COMMIT_ID.fullmatch(wanted) and (path := _verified(cached_assets_path(_CACHE, repo_id, wanted), purpose)):
+            return path
         try:
-            # Always asked anew, so that a Hub that is down gives an error and never an older download.
-            revision = Revision(HfApi(), match["repo"], match["revision"] or "main")
+            revision = Revision(HfApi(), repo_id, wanted)
         except Exception as error:
             if status_of(error) not in (401, 403, 404):
                 raise
             raise HubError(
                 f"{source} was not found; check the name and the revision, and for a private repo {HOW_TO_LOG_IN}"
             ) from error
-        folder = cached_assets_path("accel_trainer", match["repo"], revision.sha)
-        with FileLock(folder / "lock"):  # each process of a job comes here, and may delete files that are damaged
-            return fetch(revision, revision.record(folder), folder)
+        folder = cached_assets_path(_CACHE, repo_id, revision.sha)
+        with FileLock(folder / "lock"):  # a process may delete damaged files while another reads them
+            if (path := _verified(folder, purpose)) is None:
+                path = fetch(revision, revision.record(folder), folder)
+                _note_verified(folder, purpose, path)
+        return path
 
-    return with_retries(attempt, f"download {source}", LIMITS.start_attempts)
+    with waiting_for_hub():
+        return with_retries(attempt, f"download {source}", LIMITS.start_attempts)
+
+
+def _file_stamps(path: Path) -> dict[str, list[int]]:
+    """Any write to a file changes its ctime, which programs cannot set back."""
+    files = [file for file in path.rglob("*") if file.is_file() and ".cache" not in file.relative_to(path).parts]
+    return {str(file.relative_to(path)): [file.stat().st_size, file.stat().st_ctime_ns] for file in files}
+
+
+def _note_verified(folder: Path, purpose: str, path: Path) -> None:
+    time.sleep(_CLOCK_TICK)  # so that a later write cannot get the same ctime
+    note = {"path": str(path.relative_to(folder)), "files": _file_stamps(path)}
+    write_atomically(folder / f"verified-{purpose}.json", json.dumps(note))
+
+
+def _verified(folder: Path, purpose: str) -> Path | None:
+    """An earlier download for this purpose, if none of its files has changed since it was verified."""
+    try:
+        note = json.loads((folder / f"verified-{purpose}.json").read_bytes())
+        return folder / note["path"] if _file_stamps(folder / note["path"]) == note["files"] else None
+    except (OSError, ValueError, KeyError):
+        return None
 
 
 def _fetch_run(revision: Revision, record: Record, folder: Path) -> Path:
@@ -73,12 +129,6 @@ def _fetch_run(revision: Revision, record: Record, folder: Path) -> Path:
     _fetch_checkpoint(revision, record, run)
     if CONFIG_FILE in revision.files:
         write_atomically(run / "config.yaml", revision.download(CONFIG_FILE, run).read_bytes())
-    if record.checkpoint and record.checkpoint.withheld:
-        logger.warning(
-            "%s does not hold the local paths in %s; they take their defaults unless you set them again",
-            revision.repo_id,
-            ", ".join(map(str, record.checkpoint.withheld)),
-        )
     return run
 
 

@@ -1,4 +1,4 @@
-"""Keeping this machine's paths out of what is pushed. Secrets are already left out of a run's stored config."""
+"""Keeping this machine's paths, the mirror's URL and secrets out of what is pushed."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def names_local_path(value: Any) -> bool:
 
 
 def portable_config(stored: dict[str, Any]) -> tuple[bytes, list[str]]:
-    """The config as it is pushed, and the dotted keys that were left out for being local paths."""
+    """The config as it is pushed, and the dotted keys that were left out as private locations."""
     withheld = []
 
     def without_paths(section: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def portable_config(stored: dict[str, Any]) -> tuple[bytes, list[str]]:
         for key, value in section.items():
             if isinstance(value, dict):
                 kept[key] = without_paths(value, f"{prefix}{key}.")
-            elif names_local_path(value):
+            elif names_local_path(value) or (value and f"{prefix}{key}" == "checkpoint.mirror"):
                 withheld.append(f"{prefix}{key}")
             else:
                 kept[key] = value
@@ -44,20 +44,23 @@ def portable_config(stored: dict[str, Any]) -> tuple[bytes, list[str]]:
 
 
 def shorten_model_paths(staged: Path) -> None:
-    """In a staged checkpoint, shorten the local paths in the model's config files to their last part."""
-
-    def shorten(section: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: value for key, value in section.items() if is_path_key(key)}
-        return section | {
-            key: Path(value).name for key, value in paths.items() if isinstance(value, str) and names_local_path(value)
-        }
-
+    """In a staged checkpoint, shorten the local paths in the model's config files, and update the manifest."""
     entries = read_manifest(staged)
     for name in [name for name in entries if name.endswith("config.json")]:
         text = (staged / name).read_bytes()
-        if (shortened := json.loads(text, object_hook=shorten)) != json.loads(text):
-            content = json.dumps(shortened, indent=2).encode()
+        if (content := without_local_paths(text)) != text:
             entries[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-            # New files, because the staged ones are links into the run.
+            # Written as new files, because the staged ones are hard links into the run.
             write_atomically(staged / name, content)
             write_atomically(staged / MANIFEST, render_manifest(entries))
+
+
+def without_local_paths(config_json: bytes) -> bytes:
+    """A model's or tokenizer's config with each local path shortened to its last part."""
+
+    def shorten(section: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: value for key, value in section.items() if is_path_key(key) and isinstance(value, str)}
+        return section | {key: Path(value).name for key, value in paths.items() if names_local_path(value)}
+
+    shortened = json.loads(config_json, object_hook=shorten)
+    return config_json if shortened == json.loads(config_json) else json.dumps(shortened, indent=2).encode()

@@ -1,19 +1,21 @@
-"""What we put in a repo. The record lives in the repo and changes in the same commit as the files it lists."""
+"""accel_trainer.json, which lists the files that we put into a repo and changes in the same commit as they do."""
 
 import json
 import re
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel_trainer.errors import HubError
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile
 
 RECORD_FILE = "accel_trainer.json"
 CONFIG_FILE = "checkpoints/config.yaml"
 FORMAT_VERSION = 1
+COMMIT_ID = re.compile(r"[0-9a-f]{40,64}")
 OWN_LIBRARY = "accel-trainer"
 
 
@@ -32,7 +34,7 @@ class Weights:
 
 @dataclass
 class Resumable:
-    """The checkpoint and its config. `withheld` names the settings that were left out for being local paths."""
+    """The checkpoint and its config. `withheld` names the settings that were left out as private locations."""
 
     step: int
     digest: str
@@ -41,14 +43,31 @@ class Resumable:
 
 
 @dataclass
+class TokenizerFiles:
+    """The tokenizer's files at the repo's root. `digest` covers their names and contents."""
+
+    digest: str
+    files: list[str]
+
+
+@dataclass
 class Record:
+    """New fields go here, not into the parts: earlier releases ignore unknown keys only at this level."""
+
     weights: Weights | None = None
     checkpoint: Resumable | None = None
     card_sha256: str | None = None
+    tokenizer: TokenizerFiles | None = None
+    export_version: int = 1
 
     @property
     def files(self) -> set[str]:
-        return {name for part in (self.weights, self.checkpoint) if part for name in part.files}
+        return {name for part in (self.weights, self.checkpoint, self.tokenizer) if part for name in part.files}
+
+    @property
+    def steps(self) -> dict[str, int]:
+        """The step of each checkpoint that the repo's files came from, by its digest."""
+        return {part.digest: part.step for part in (self.weights, self.checkpoint) if part}
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2).encode()
@@ -59,11 +78,18 @@ class Record:
             fields = json.loads(content)
             if fields["format_version"] > FORMAT_VERSION:
                 raise HubError(f"{repo_id} was pushed in format {fields['format_version']}; upgrade accel-trainer")
-            weights, checkpoint = fields["weights"], fields["checkpoint"]
-            record = cls(weights and Weights(**weights), checkpoint and Resumable(**checkpoint), fields["card_sha256"])
-            for part in (weights, checkpoint):
-                if part and not (isinstance(part["step"], int) and isinstance(part["files"], list)):
-                    raise TypeError("a step or a list of files is of the wrong type")
+            weights, checkpoint, tokenizer = fields["weights"], fields["checkpoint"], fields.get("tokenizer")
+            record = cls(
+                weights and Weights(**weights),
+                checkpoint and Resumable(**checkpoint),
+                fields["card_sha256"],
+                tokenizer and TokenizerFiles(**tokenizer),
+                int(fields.get("export_version", 1)),
+            )
+            for part in filter(None, (weights, checkpoint, tokenizer)):
+                types = type(part.get("step", 0)), type(part["digest"]), type(part["files"])
+                if types != (int, str, list):
+                    raise TypeError("a step, a digest or a list of files has the wrong type")
             for name in record.files:
                 require_inside(name, repo_id)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -78,20 +104,32 @@ def require_inside(name: str, repo_id: str) -> None:
         raise HubError(f"{repo_id} names a file outside its own folder, {name!r}; do not use this repo")
 
 
+def list_files(api: "HfApi", repo_id: str, commit: str) -> dict[str, "RepoFile"]:
+    from huggingface_hub import RepoFile
+
+    entries = api.list_repo_tree(repo_id, revision=commit, recursive=True)
+    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+
+def large_file_ids(files: dict[str, "RepoFile"]) -> set[str]:
+    """The SHA-256 of each file that is stored outside git, through LFS or Xet."""
+    return {entry.lfs.sha256 for entry in files.values() if entry.lfs}
+
+
 class Revision:
-    """One commit of a repo, so that all that is read belongs together."""
+    """One commit of a repo. Reading everything from one commit keeps it consistent while others push."""
 
     def __init__(self, api: "HfApi", repo_id: str, revision: str = "main") -> None:
-        from huggingface_hub import RepoFile
-
         self._api = api
         self.repo_id = repo_id
         info = api.model_info(repo_id, revision=revision)
         self.sha, self.private = str(info.sha), bool(info.private)
-        if not re.fullmatch(r"[0-9a-f]{40,64}", self.sha):
+        if not COMMIT_ID.fullmatch(self.sha):
             raise HubError(f"the Hub gave {self.sha!r} as a commit of {repo_id}; check HF_ENDPOINT")
-        entries = api.list_repo_tree(repo_id, revision=self.sha, recursive=True)
-        self.files = {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+    @cached_property
+    def files(self) -> dict[str, "RepoFile"]:
+        return list_files(self._api, self.repo_id, self.sha)
 
     def download(self, name: str, folder: Path) -> Path:
         require_inside(name, self.repo_id)

@@ -1,4 +1,4 @@
-"""Holding on to a checkpoint's files while they are uploaded, whatever rotation does meanwhile."""
+"""Keeping a checkpoint's files while they are uploaded, even if rotation deletes the checkpoint."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ _LOCK = "lock"
 
 
 class Stage:
-    """A hidden folder in the run, locked for as long as its upload lives."""
+    """A hidden folder in the run, locked while its upload is running."""
 
     def __init__(self, run_dir: Path) -> None:
         # Inside the run, hard links cost nothing. A run that is only readable is copied instead.
@@ -25,11 +25,11 @@ class Stage:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def hold(self, checkpoint: Path) -> Path:
-        """The same files under a name that rotation does not know. They share their bytes: never write to them."""
-        held = self.folder / checkpoint.name
+        """Hard-link the checkpoint into the stage. The files share their bytes with the run: never write to them."""
+        held = self.folder / "checkpoints" / checkpoint.name
         if not held.exists():
-            held.mkdir()
-            for name in (*read_manifest(checkpoint), MANIFEST):  # what else somebody put there is not ours to publish
+            held.mkdir(parents=True)
+            for name in (*read_manifest(checkpoint), MANIFEST):  # files that a user added are not published
                 link_or_copy(checkpoint / name, held / name)
         return held
 

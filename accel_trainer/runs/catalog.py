@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 
 from accel_trainer.checkpoint.store import list_checkpoints
-from accel_trainer.errors import RunError
+from accel_trainer.errors import ConfigError, RunError
+from accel_trainer.files import is_url
 
 logger = logging.getLogger(__name__)
 _NUMBERED = re.compile(r"([0-9]{4,})_(.*)", re.DOTALL)
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def absolute(path: str | Path) -> Path:
@@ -19,6 +20,17 @@ def absolute(path: str | Path) -> Path:
 
 def runs_root(root: str | Path | None = None) -> Path:
     return absolute(root or os.environ.get("OUTPUT_DIR") or "logs")
+
+
+def require_local_folder(folder: str | None, root: str | None) -> None:
+    """Refuse a URL in whichever of run.dir, run.root and $OUTPUT_DIR decides where the run is written."""
+    candidates = {"run.dir": folder, "run.root": root, "$OUTPUT_DIR": os.environ.get("OUTPUT_DIR")}
+    name, path = next(((name, path) for name, path in candidates.items() if path), ("", ""))
+    if is_url(path):
+        raise ConfigError(
+            f"{name} is a URL ({path.partition(':')[0]}://...), but a run is written to a local or mounted folder; "
+            "give such a folder, and set checkpoint.mirror to the URL to keep the checkpoints there"
+        )
 
 
 def number_and_name(run: Path) -> tuple[int | None, str]:
@@ -42,7 +54,7 @@ def damaged_checkpoints(run: Path) -> list[Path]:
 
 
 def has_progress(run: Path) -> bool:
-    """Whether the run ever completed a checkpoint, even one since set aside."""
+    """Whether the run ever completed a checkpoint, even one that was later renamed as damaged."""
     folder = run / "checkpoints"
     return folder.is_dir() and bool(list_checkpoints(folder) or damaged_checkpoints(run))
 
@@ -87,12 +99,12 @@ def find_run(reference: str | int | Path, root: Path) -> Path:
     if not found:
         raise RunError(f"{missing}; {_listing(root)}")
     if len(found) > 1:
-        raise RunError(f"{text} could be {' or '.join(path.name for path in found[-_MOST_LISTED:])}; give one of these")
+        raise RunError(f"{text} could be {' or '.join(path.name for path in found[-_MAX_LISTED:])}; give one of these")
     return found[0]
 
 
 def latest_with_progress(root: Path, name: str | None = None) -> Path:
-    """The newest run with a checkpoint. A launch that is just starting has none, so cannot change the answer."""
+    """The newest run with a checkpoint. A launch that is just starting has none, so it cannot change the answer."""
     runs = [path for _, path in numbered_runs(root) if name is None or number_and_name(path)[1] == folder_name(name)]
     for run in reversed(runs):
         if has_progress(run):
@@ -106,5 +118,5 @@ def _listing(root: Path) -> str:
     names = [path.name for _, path in numbered_runs(root)]
     if not names:
         return f"{root} holds no runs"
-    earlier = f"{len(names) - _MOST_LISTED} earlier runs and " if len(names) > _MOST_LISTED else ""
-    return f"{root} holds {earlier}{', '.join(names[-_MOST_LISTED:])}"
+    earlier = f"{len(names) - _MAX_LISTED} earlier runs and " if len(names) > _MAX_LISTED else ""
+    return f"{root} holds {earlier}{', '.join(names[-_MAX_LISTED:])}"

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from accel_trainer.config.conversion import convert
 from accel_trainer.config.fields import defaults, field_types
 from accel_trainer.config.layers import build, merge_all, restore
-from accel_trainer.config.redaction import forget_templates, storable
+from accel_trainer.config.redaction import forget_templates, scrub, storable
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.suggestions import explain_bare_argument
 from accel_trainer.config.text import parse_arguments, read_yaml, write_yaml
@@ -20,8 +20,10 @@ from accel_trainer.config.trees import Tree, as_tree, dotted, flatten, lookup
 from accel_trainer.config.usage import usage
 from accel_trainer.config.validation import validate
 from accel_trainer.errors import ConfigError, shorten_uncaught_errors
+from accel_trainer.runs.catalog import require_local_folder
 from accel_trainer.runs.resuming import pin, plan_start
-from accel_trainer.runs.stored import brought_in, inheritable
+from accel_trainer.runs.stored import inheritable
+from accel_trainer.runs.trust import untrusted_in_effect, without_machine_settings
 
 Config = TypeVar("Config", bound=TrainerConfig)
 
@@ -45,16 +47,17 @@ def load_config(schema: type[TrainerConfig] = TrainerConfig, argv: Sequence[str]
             raise ConfigError(explain_bare_argument(argument, following, schema))
     files, arguments = parse_arguments(argv)
     layers = [convert(layer, schema) for layer in (*map(read_yaml, files), arguments)]
-    forget_templates(merge_all(layers))  # not so for a mapping, which may be a copy of an earlier config
+    forget_templates(merge_all(layers))  # not done for a mapping, which may be a copy of an earlier config
     return _assemble(schema, layers)
 
 
 def resolve_config(given: TrainerConfig | Mapping[Any, Any] | None) -> TrainerConfig:
-    """A checked config of the Trainer's own. A mapping overrides only its own keys, and a TrainerConfig is complete."""
+    """A validated copy for the Trainer. A mapping overrides only its own keys, and a TrainerConfig is complete."""
     if isinstance(given, TrainerConfig):
         _check_schema(type(given))
         config: TrainerConfig = convert(given, type(given), build=True)
         validate(config)
+        require_local_folder(config.run.dir, config.run.root)
         pin(config.run, None if config.run.name == TrainerConfig().run.name else config.run.name)
         return config
     if isinstance(given, DictConfig):
@@ -97,14 +100,17 @@ def _assemble(schema: Any, given: list[Any], surroundings: Tree | None = None) -
     layers = [convert(layer, schema) for layer in given]
     tree = own = merge_all([base, *layers])
     run = build(field_types(schema)["run"], own, ("run",), surroundings)
+    require_local_folder(run.dir, run.root)
     pin(run, run.name if any(lookup(layer, ("run", "name")) for layer in layers) else None)
     start = plan_start(run)
     if start.stored_config:
         stored = inheritable(start.stored_config, schema, start.downloaded)
+        is_trusted = run.trust_remote or not start.downloaded
+        stored = stored if is_trusted else without_machine_settings(stored)
         tree = merge_all([restore(base, stored, schema), *layers])
-        if start.downloaded and not run.trust_remote and (keys := brought_in(stored, tree, own)):
+        if not is_trusted and (keys := untrusted_in_effect(stored, tree, own)):
             raise ConfigError(
-                f"the config of {run.resume} has an interpolation, or a target outside torch.optim, in "
+                f"the config of {scrub(str(run.resume))} has an interpolation, or a target outside torch.optim, in "
                 f"{', '.join(map(dotted, keys))}; give your own value, or run.trust_remote=true if you trust its author"
             )
     config = build(schema, tree, surroundings=surroundings)

@@ -1,4 +1,4 @@
-"""What a launch ran on."""
+"""Describing the machine, the packages and the git state of a launch."""
 
 import argparse
 import os
@@ -13,10 +13,12 @@ import psutil
 import torch
 
 from accel_trainer import distributed
-from accel_trainer.config.redaction import scrub_command, storable
+from accel_trainer.config.redaction import storable
 from accel_trainer.config.text import write_yaml
 from accel_trainer.config.trees import as_tree
-from accel_trainer.files import write_atomically
+from accel_trainer.errors import ConfigError
+from accel_trainer.files import is_url, write_atomically
+from accel_trainer.runs.scrubbing import scrub_command
 
 
 def describe_environment(project: Path, secrets: set[str]) -> dict[str, Any]:
@@ -33,6 +35,8 @@ def describe_environment(project: Path, secrets: set[str]) -> dict[str, Any]:
 
 def save_arguments(arguments: argparse.Namespace, folder: str | Path) -> None:
     """Store a script's own parsed arguments, without their secrets, as arguments.yaml."""
+    if is_url(folder):
+        raise ConfigError("save_arguments needs a local folder, not a URL; give it trainer.run_dir")
     if distributed.is_main():
         write_atomically(Path(folder, "arguments.yaml"), write_yaml(storable(as_tree(vars(arguments)))))
 
@@ -64,7 +68,7 @@ def _hardware() -> dict[str, Any]:
 
 
 def _packages() -> dict[str, str]:
-    """From the names of the metadata folders, which spares parsing a file for each package."""
+    """Read from the names of the metadata folders, which is faster than parsing a file for each package."""
     versions: dict[str, str] = {}
     for folder in sys.path:
         for metadata in Path(folder).glob("*.dist-info"):

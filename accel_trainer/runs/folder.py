@@ -9,23 +9,26 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from accel_trainer import distributed
 from accel_trainer.config.history import added_defaults
 from accel_trainer.config.redaction import NOT_STORED, secret_values, storable
-from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.schema import RunConfig, TrainerConfig
 from accel_trainer.config.text import write_yaml
 from accel_trainer.config.trees import Tree, as_tree, flatten, lookup
 from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.files import write_atomically
+from accel_trainer.hub.download import pinned_source
 from accel_trainer.runs import catalog, lock, restarts, snapshot
 from accel_trainer.runs.environment import describe_environment
 from accel_trainer.runs.naming import id_of_settings
 from accel_trainer.runs.resuming import Start, plan_start
-from accel_trainer.runs.stored import needing_trust, read_stored, split_known
+from accel_trainer.runs.stored import read_stored, split_known
 from accel_trainer.runs.summary import read_json
+from accel_trainer.runs.trust import is_machine_setting, needing_trust, without_machine_settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +45,13 @@ class Run:
         self._start = start
         self._lock: lock.Lock | None = None
         self._recorded = False
+        self._ignored_init_from: str | None = None
 
     def lock(self) -> None:
         distributed.on_main(self._acquire)
 
     def unlock(self) -> None:
-        """Waits for no other process, so it is safe while an error unwinds."""
+        """Uses no collective, so it is safe while an exception propagates."""
         self._lock = None
 
     def record(self, config: TrainerConfig) -> None:
@@ -84,23 +88,43 @@ class Run:
     def _carry_over(self, stored: Tree, settings: Tree, config: TrainerConfig) -> None:
         """Sections that this config's schema lacks stay in the file, for the script that has them."""
         known, unknown = split_known(stored, type(config))
-        if self._start.downloaded and not config.run.trust_remote:
-            for key in needing_trust(unknown):  # stored here, they would be trusted at the next resume
+        is_trusted = config.run.trust_remote or not self._start.downloaded
+        if not is_trusted:  # once stored here, they would be trusted at the next resume
+            unknown = without_machine_settings(unknown)
+            for key in needing_trust(unknown):
                 lookup(unknown, key[:-1])[key[-1]] = NOT_STORED
-        _report_overrides(flatten(known), flatten(settings), ("run.", "hub.") if self._start.downloaded else ("run.",))
+        # Later calls compare with this launch's own file.
+        is_first = not self._recorded
+        _report_overrides(flatten(known), flatten(settings), self._start.downloaded, is_trusted or not is_first)
         if unknown:
             logger.info(
                 "Stored settings that this config does not have are kept, but unused: %s", ", ".join(flatten(unknown))
             )
         _fill_in(settings, unknown)
         if not self._start.downloaded:
-            settings["run"]["init_from"] = settings["run"]["init_from"] or lookup(stored, ("run", "init_from"))
+            self._keep_starting_weights(lookup(stored, ("run", "init_from")), settings["run"], config)
+
+    def _keep_starting_weights(self, stored: str | None, run: Tree, config: TrainerConfig) -> None:
+        """A resume takes its weights from the checkpoint, so config.yaml goes on naming where the run started."""
+        given = run["init_from"]
+        # A checkpoint without frozen weights does read them from run.init_from, which may have moved.
+        is_ignored = self.resume_from is not None and config.checkpoint.save_frozen and given not in (None, stored)
+        if is_ignored and given != self._ignored_init_from:
+            self._ignored_init_from = given
+            logger.warning(
+                "run.init_from=%s is ignored, because this launch resumes a run that started from %s; "
+                "to start from these weights, begin a new run with another run.dir and no run.resume",
+                *(given, stored or "the model's own weights"),
+            )
+        if is_ignored or given is None:
+            run["init_from"] = stored
 
     def _record_launch(self, config: TrainerConfig, stored: Tree) -> None:
         settings = as_tree(config)
         secrets = secret_values(settings)
         _fill_in(settings, stored)
-        settings["run"]["init_from"] = settings["run"]["init_from"] or stored["run"]["init_from"]
+        if self._ignored_init_from or not config.run.init_from:
+            settings["run"]["init_from"] = stored["run"]["init_from"]
         script = snapshot.launched_script()
         project = snapshot.project_root(script)
         launch = {
@@ -115,7 +139,8 @@ class Run:
 
 def open_run(config: TrainerConfig) -> Run:
     """Make or find the run's folder, and lock it. Every process calls this."""
-    starts = distributed.on_all(lambda: plan_start(config.run))
+    catalog.require_local_folder(config.run.dir, config.run.root)
+    starts = _plan_starts(config.run)
     start = starts[distributed.rank() if distributed.has_group() else 0]
     launchers = distributed.gather(restarts.launcher())
     folder = distributed.on_main(lambda: _make_folder(start, config, launchers))
@@ -133,13 +158,22 @@ def open_run(config: TrainerConfig) -> Run:
     return run
 
 
+def _plan_starts(run: RunConfig) -> list[Start]:
+    """Each process's plan. For a Hub repo, only the main process asks which commit is the newest."""
+    if distributed.has_group() and str(run.resume).startswith("hf://"):
+        first = distributed.on_main(lambda: plan_start(run))
+        if first.downloaded and first.source:
+            run = replace(run, resume=pinned_source(str(run.resume), first.source))
+    return distributed.on_all(lambda: plan_start(run))
+
+
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise RunError(
-            f"cannot write to {folder}: {error.strerror}; mend that, or change run.root or run.dir"
+            f"cannot write to {folder}: {error.strerror}; correct that, or change run.root or run.dir"
         ) from error
 
 
@@ -153,7 +187,7 @@ def _make_folder(start: Start, config: TrainerConfig, launchers: list[str | None
     at_risk = [path.name for pattern in _OVERWRITTEN for path in start.folder.glob(pattern)]
     if at_risk and not ((start.folder / ".lock").exists() or catalog.has_progress(start.folder)):
         raise ConfigError(
-            f"run.dir {start.folder} is no run, and its {at_risk[0]} would be overwritten; choose another"
+            f"run.dir {start.folder} is not a run's folder, and its {at_risk[0]} would be overwritten; choose another"
         )
     with _writing(start.folder):
         start.folder.mkdir(parents=True, exist_ok=True)
@@ -161,7 +195,7 @@ def _make_folder(start: Start, config: TrainerConfig, launchers: list[str | None
 
 
 def _check_visible(folder: Path) -> None:
-    """A folder of the same name on another machine's own disk would lack this file."""
+    """Check with a probe file that all processes see the same folder, not one of that name on a local disk."""
 
     def write_probe() -> Path:
         probe = folder / f".probe-{uuid.uuid4().hex}"
@@ -204,14 +238,20 @@ def _check_unchanged(start: Start, folder: Path) -> None:
         raise RunError(f"another job saved a checkpoint in {folder} while this one was starting; launch it again")
 
 
-def _report_overrides(stored: dict[str, Any], current: dict[str, Any], ignored: tuple[str, ...]) -> None:
+def _report_overrides(stored: dict[str, Any], current: dict[str, Any], downloaded: bool, is_trusted: bool) -> None:
     stored = added_defaults() | stored
     for key in stored | current:
         before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
-        if before == after or key.startswith(ignored):
+        if before == after or key.startswith(("run.", "hub.") if downloaded else "run."):
             continue
         if stored.get(key) == NOT_STORED:
             logger.warning("%s was not stored with the run, and is now %s; give it again if it is needed", key, after)
+        elif not is_trusted and is_machine_setting(key) and key in stored:
+            logger.warning(
+                "%s is now %s; the downloaded config has %s, which is ignored unless you give it yourself or set "
+                "run.trust_remote=true",
+                *(key, after, before),
+            )
         else:
             logger.warning("%s is now %s; the resumed run had %s", key, after, before)
 

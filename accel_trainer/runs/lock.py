@@ -1,6 +1,7 @@
-"""One job to a run folder.
+"""The lock that keeps a second job out of a run's folder.
 
-A POSIX lock ends with its process, so a dead job never blocks, and forked loader workers do not inherit it.
+The lock belongs to an open file, not to the process. A process-owned POSIX lock would be dropped as soon as the process
+closed any descriptor of the file, which happens when a callback copies the folder. It ends when the process dies.
 """
 
 import errno
@@ -8,27 +9,30 @@ import fcntl
 import logging
 import os
 import socket
+import struct
+import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from accel_trainer.errors import RunError
 
 logger = logging.getLogger(__name__)
-_TAKEN = (errno.EACCES, errno.EAGAIN)
+_ALREADY_LOCKED = (errno.EACCES, errno.EAGAIN)
 
 
 class Lock:
-    """Held for as long as something refers to it."""
+    """Held for as long as something refers to this object."""
 
     def __init__(self, run: Path) -> None:
         descriptor = os.open(run / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        close = weakref.finalize(self, os.close, descriptor)
+        self.close = weakref.finalize(self, _release, descriptor, os.getpid())
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _set_lock(descriptor, locked=True)
         except OSError as error:
-            if error.errno in _TAKEN:
+            if error.errno in _ALREADY_LOCKED:
                 holder = os.read(descriptor, 200).decode(errors="replace")
-                close()
+                self.close()
                 raise RunError(
                     f"{run} is in use by another job ({holder}); stop it, or choose another run.dir"
                 ) from None
@@ -37,16 +41,42 @@ class Lock:
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
-# Closing any descriptor of a file drops all of a process's locks on it, so a process opens each lock file once.
-_held: weakref.WeakValueDictionary[tuple[int, int, int] | None, Lock] = weakref.WeakValueDictionary()
+def _set_lock(descriptor: int, *, locked: bool) -> None:
+    if sys.platform == "linux":
+        # Linux's flock would do too, but it cannot be tested without taking it, and does not exclude POSIX locks.
+        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK if locked else fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole_file)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
 
 
-def _identity(run: Path) -> tuple[int, int, int] | None:
+def _release(descriptor: int, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):  # closing is not enough while a child that was just forked still has its copy
+            _set_lock(descriptor, locked=False)
+    os.close(descriptor)
+
+
+# Trainers of one process share a folder's lock. The keys are the lock file's device and inode.
+_held: weakref.WeakValueDictionary[tuple[int, int] | None, Lock] = weakref.WeakValueDictionary()
+
+
+def _close_in_child() -> None:
+    """A forked loader worker that outlives a killed job must not keep its folder locked."""
+    for lock in list(_held.values()):
+        lock.close()
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def _identity(run: Path) -> tuple[int, int] | None:
     try:
         status = (run / ".lock").stat()
     except FileNotFoundError:
         return None
-    return os.getpid(), status.st_dev, status.st_ino
+    return status.st_dev, status.st_ino
 
 
 def acquire(run: Path) -> Lock:
@@ -56,7 +86,7 @@ def acquire(run: Path) -> Lock:
 
 
 def is_locked(run: Path) -> bool:
-    """Asks without taking the lock, which would turn away a job that is just starting."""
+    """Tests the lock without taking it, which would make a job that is just starting fail."""
     if _identity(run) in _held:
         return True
     try:
@@ -67,5 +97,5 @@ def is_locked(run: Path) -> bool:
         try:
             os.lockf(lock_file.fileno(), os.F_TEST, 0)
         except OSError as error:
-            return error.errno in _TAKEN
+            return error.errno in _ALREADY_LOCKED
     return False

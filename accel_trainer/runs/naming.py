@@ -14,8 +14,8 @@ from accel_trainer.config.values import canonical_precision
 from accel_trainer.runs.configuration import resolve_config
 
 # These change where, how fast or in how many launches a run happens, but not what it computes.
-_INCIDENTAL_SECTIONS = ("run.", "checkpoint.", "log.", "hub.")  # but for run.init_from
-_INCIDENTAL_KEYS = (
+_IGNORED_SECTIONS = ("run.", "checkpoint.", "log.", "hub.")  # except run.init_from
+_IGNORED_KEYS = (
     "compile",
     "debug",
     "train.max_time",
@@ -36,19 +36,19 @@ def experiment_id(config: TrainerConfig | Mapping[str, Any]) -> str:
 
 
 def id_of_settings(tree: Tree) -> str:
-    """A value from the environment counts like any other. Secrets do not, nor do nulls, which they resume as."""
+    """Values from the environment count. Secrets do not, and neither do nulls, since a secret resumes as null."""
     added = added_defaults()
     settings = {
         key: canonical_precision(value) if key == "precision" else value
         for key, value in flatten(storable(tree, templates=False)).items()
-        if value not in (None, NOT_STORED) and not _is_incidental(key) and value != added.get(key)
+        if value not in (None, NOT_STORED) and not _is_ignored(key) and value != added.get(key)
     }
     with_text_keys = json.loads(json.dumps(settings))  # keys of mixed types cannot be sorted
     return hashlib.sha256(json.dumps(with_text_keys, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _is_incidental(key: str) -> bool:
-    return key in _INCIDENTAL_KEYS or (key.startswith(_INCIDENTAL_SECTIONS) and key != "run.init_from")
+def _is_ignored(key: str) -> bool:
+    return key in _IGNORED_KEYS or (key.startswith(_IGNORED_SECTIONS) and key != "run.init_from")
 
 
 def readable_name(settings: Mapping[str, Any] | None = None, /, **more: Any) -> str:

@@ -1,4 +1,4 @@
-"""Leading workers that torchrun restarted back to the numbered run that their launch made."""
+"""Finding the numbered run that a worker must continue after torchrun has restarted it."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ _opened: set[Path] = set()
 
 
 def launcher() -> str | None:
-    """Names the launcher on this machine, which outlives its workers. torchrun's own run id is often just "none"."""
+    """Identifies this machine's launcher, which outlives its workers. torchrun's own run id is often just "none"."""
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
         return None
     parent = psutil.Process(os.getppid())

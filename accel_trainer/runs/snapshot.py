@@ -15,15 +15,15 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from accel_trainer.config.redaction import scrub
 from accel_trainer.files import write_atomically
 from accel_trainer.runs.catalog import is_run
+from accel_trainer.runs.scrubbing import scrub_file
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 1_000_000
 MAX_TOTAL_BYTES = 20_000_000
-MAX_ENTRIES_SEARCHED = 50_000  # a project may lie beside a dataset of millions of files
+MAX_ENTRIES_SEARCHED = 50_000  # a project's folder may hold a dataset of millions of files
 
 _CODE = re.compile(r".*\.(pyi?|pyx|c|cc|cpp|cu|cuh|h|hpp)")
 _CONFIG = re.compile(r".*\.(ya?ml|toml|json|cfg|ini|sh|sbatch|slurm)|requirements.*\.txt|Makefile|Dockerfile")
@@ -56,7 +56,7 @@ def project_root(script: Path | None) -> Path:
 
 
 def save_snapshot(run: Path, project: Path, script: Path | None, exclude: Sequence[str], secrets: set[str]) -> str:
-    """The name of the archive in `run` that holds the present code. Earlier code keeps its own archive."""
+    """Archive the code in `run`, and return the archive's name. Archives of earlier code are kept."""
     archive = _pack(project, script, exclude, secrets)
     previous = b""
     for number in itertools.count(1):
@@ -89,7 +89,7 @@ def _contents(packed: bytes) -> set[tuple[str, bytes]]:
 def _pack(project: Path, script: Path | None, exclude: Sequence[str], secrets: set[str]) -> bytes:
     """The same files give the same bytes: the archive holds no times or owners."""
     files = dict.fromkeys([*([script] if script else []), *_project_files(project, exclude)])
-    buffer, room, left_out = io.BytesIO(), MAX_TOTAL_BYTES, []
+    buffer, room, left_out, unsafe = io.BytesIO(), MAX_TOTAL_BYTES, [], []
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for path in files:
             member = tarfile.TarInfo(path.relative_to(project).as_posix())
@@ -101,7 +101,9 @@ def _pack(project: Path, script: Path | None, exclude: Sequence[str], secrets: s
             if content is None:
                 left_out.append(member.name)
                 continue
-            content = _scrubbed(content, secrets, is_config=bool(_CONFIG.fullmatch(path.name)))
+            if (content := _without_secrets(path.name, content, secrets)) is None:
+                unsafe.append(member.name)
+                continue
             member.size, member.mode = len(content), 0o755 if status.st_mode & 0o100 else 0o644
             archive.addfile(member, io.BytesIO(content))
             room -= len(content)
@@ -111,13 +113,20 @@ def _pack(project: Path, script: Path | None, exclude: Sequence[str], secrets: s
             "such as %s; run.snapshot_exclude leaves files out without a warning",
             *(len(left_out), MAX_FILE_BYTES / 1e6, MAX_TOTAL_BYTES / 1e6, ", ".join(left_out[:3])),
         )
+    if unsafe:
+        logger.warning(
+            "The code snapshot leaves out %s, where a secret could not be removed reliably; "
+            "run.snapshot_exclude leaves files out without a warning",
+            ", ".join(unsafe),
+        )
     return gzip.compress(buffer.getvalue(), compresslevel=3, mtime=0)
 
 
-def _scrubbed(content: bytes, secrets: set[str], is_config: bool) -> bytes:
+def _without_secrets(name: str, content: bytes, secrets: set[str]) -> bytes | None:
     encoding, errors = ("utf-16", "replace") if b"\0" in content[:4] else ("utf-8", "surrogateescape")
     text = content.decode(encoding, errors)
-    clean = scrub(text, secrets, assignments=is_config)
+    if (clean := scrub_file(name, text, secrets, is_config=bool(_CONFIG.fullmatch(name)))) is None:
+        return None
     return content if clean == text else clean.encode(encoding, errors)
 
 

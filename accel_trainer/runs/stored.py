@@ -1,25 +1,21 @@
 """A run's config.yaml as the base of a resume."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from accel_trainer.config.conversion import convert
 from accel_trainer.config.fields import field_types, section_type
-from accel_trainer.config.interpolation import is_interpolation
-from accel_trainer.config.redaction import NOT_STORED
+from accel_trainer.config.redaction import NOT_STORED, redact_stored
 from accel_trainer.config.text import read_yaml
-from accel_trainer.config.trees import Key, Tree, leaves, lookup
+from accel_trainer.config.trees import Tree, leaves
 
-# Where a run lies belongs to one launch; a moved or resumed run must not be sent back there.
+# The other run.* keys say where one launch wrote. A run that was moved must not inherit its old location.
 _INHERITED_FROM_RUN = ("name", "init_from", "snapshot_exclude")
-# Classes only: a longer path could walk through a module's imports to anything.
-_SAFE_TARGET = re.compile(r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w*")
 
 
 def read_stored(path: Path) -> Tree:
-    """The settings as they were written, with no schema to type them."""
-    return convert(read_yaml(path), dict)
+    """The stored settings, read without a schema and free of secrets."""
+    return redact_stored(convert(read_yaml(path), dict))
 
 
 def split_known(tree: Tree, schema: Any) -> tuple[Tree, Tree]:
@@ -39,6 +35,7 @@ def split_known(tree: Tree, schema: Any) -> tuple[Tree, Tree]:
 
 
 def inheritable(path: Path, schema: Any, downloaded: bool) -> Tree:
+    """The stored settings that a resumed run starts from."""
     tree, _ = split_known(read_yaml(path), schema)
     run = tree.pop("run", None)
     if downloaded:
@@ -54,18 +51,3 @@ def _without_placeholders(tree: Tree) -> Tree:
         for name, value in tree.items()
         if isinstance(value, dict) or not any(NOT_STORED in str(leaf) for _, leaf in leaves(value))
     }
-
-
-def needing_trust(tree: Tree) -> list[Key]:
-    """The settings that could read the environment or import code."""
-    return [
-        key
-        for key, value in leaves(tree)
-        if is_interpolation(value)
-        or (key[-1] in ("target", "_target_") and isinstance(value, str) and not _SAFE_TARGET.fullmatch(value))
-    ]
-
-
-def brought_in(stored: Tree, merged: Tree, own: Tree) -> list[Key]:
-    """Those of them that are in force, and that the user's own defaults and settings would not have given."""
-    return [key for key in needing_trust(stored) if lookup(stored, key) == lookup(merged, key) != lookup(own, key)]

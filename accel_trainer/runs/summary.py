@@ -1,4 +1,4 @@
-"""What a run's folder says about it, read without torch."""
+"""A run's state, step and best metric, read from its folder without importing torch."""
 
 import json
 import os

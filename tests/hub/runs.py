@@ -25,8 +25,8 @@ class Run:
         self.objects = {"model": self.model, "optimizer": torch.optim.SGD(self.model.parameters(), lr=0.1)}
         self.checkpoints = SupervisedCheckpoints(self.dir / "checkpoints", **keep)
 
-    def publish(self, push="best", private=True, settings=None):
-        publisher = Publisher(self.dir, HubConfig(REPO, private, push), settings or {})
+    def publish(self, push="best", private=True, settings=None, delete_superseded=False):
+        publisher = Publisher(self.dir, HubConfig(REPO, private, push, delete_superseded), settings or {})
         publisher.check()
         self.checkpoints.on_written = publisher.checkpoint_written
         return publisher

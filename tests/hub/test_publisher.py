@@ -299,7 +299,7 @@ def test_staged_files_are_spared_while_their_process_lives_and_cleaned_once_it_d
     hub.before["put"] += [stall := Gate()]
     job = Job(save_and_push, count=1)
     stall.wait_until_reached()
-    staged = set(tmp_path.glob("run/.upload-*/checkpoint-1"))
+    staged = set(tmp_path.glob("run/.upload-*/checkpoints/checkpoint-1"))
     push_run("run", "ada/other")
     assert staged
     assert all(path.exists() for path in staged)

@@ -181,3 +181,19 @@ def test_the_others_wait_for_a_push_that_outlasts_the_process_groups_time_out(hu
     hub.before["commit"] += [lambda: time.sleep(3.5)]
     assert run_processes(fit_with_a_short_time_out) == [8, 8]
     assert "model.safetensors" in hub.repos[REPO].files
+
+
+def test_a_pipeline_runs_a_pushed_model_with_its_tokenizer(hub):
+    transformers = pytest.importorskip("transformers", exc_type=ImportError)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+    tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=7, **sizes))
+    data = [{"input_ids": torch.tensor([2, 5 + label, 3]), "labels": label} for label in (0, 1) * 2]
+    trainer = Trainer(model, data, config=settings())
+    trainer.fit()
+    tokenizer.save_pretrained(trainer.run_dir / "tokenizer")
+    assert not cli.main(["push", str(trainer.run_dir), REPO])
+    (result,) = transformers.pipeline("text-classification", model=REPO, device="cpu")("good")
+    expected = model.eval()(data[0]["input_ids"][None]).logits.softmax(-1).max().item()
+    assert result["score"] == pytest.approx(expected, abs=1e-6)

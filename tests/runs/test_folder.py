@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from accel_trainer import distributed, load_config
+from accel_trainer import TrainerConfig, distributed, load_config
+from accel_trainer.config.schema import RunConfig
 from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.runs import folder
 from accel_trainer.runs.catalog import make_numbered_run
+from accel_trainer.runs.configuration import resolve_config
 from accel_trainer.runs.folder import open_run
 from accel_trainer.runs.naming import experiment_id, readable_name
 from accel_trainer.runs.summary import summarize
@@ -154,3 +157,45 @@ def test_the_experiment_id_depends_on_the_experiment_alone():
 def test_readable_names():
     assert readable_name(len=512, top_p=0.9) == "len_512_top_p_0.90"
     assert readable_name({"lr": 3e-4, "set": "a/b"}) == "lr_0.0003_set_a-b"
+
+
+def test_the_lock_survives_a_copy_of_the_folder():
+    run = opened("run.dir=job")
+    shutil.copytree(run.dir, "backup")
+    assert run_processes(can_open, count=1) == [False]
+
+
+def die_and_leave_a_child(reading_end):
+    run = opened("run.dir=job")
+    started, told = os.pipe()
+    if os.fork() == 0:
+        os.write(told, b"!")
+        os.read(reading_end, 1)
+        os._exit(0)
+    os.read(started, 1)
+    os._exit(0 if run else 1)
+
+
+def test_a_forked_child_does_not_keep_a_dead_jobs_lock():
+    reading_end, writing_end = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            die_and_leave_a_child(reading_end)
+        finally:
+            os._exit(1)
+    try:
+        assert os.waitpid(pid, 0)[1] == 0
+        assert can_open()
+    finally:
+        os.write(writing_end, b"!")
+        os.close(reading_end), os.close(writing_end)
+
+
+@pytest.mark.parametrize("url", ["s3://key:q7z@bucket/run", Path("gs://bucket/run"), "simplecache::s3://bucket"])
+@pytest.mark.parametrize("key", ["dir", "root"])
+def test_a_url_is_not_taken_for_a_local_folder(key, url):
+    for config in ({"run": {key: url}}, TrainerConfig(run=RunConfig(**{key: url}))):
+        with pytest.raises(ConfigError, match=rf"run\.{key} is a URL.*checkpoint\.mirror") as error:
+            resolve_config(config)
+        assert "q7z" not in str(error.value)
+    assert os.listdir() == []

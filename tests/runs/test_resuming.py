@@ -228,3 +228,29 @@ def test_an_untrusted_section_does_not_become_trusted_by_being_stored(publish):
     launch(resolve_config({"run": {"resume": "hf://a/b"}}))
     model = load("run.resume=1").model
     assert (model.width, model.note, model.extra) == (8, "", {})
+
+
+def test_a_download_does_not_choose_trackers_workers_or_a_mirror(publish, caplog):
+    theirs = {"log": {"trackers": ["wandb"]}, "data": {"num_workers": 100_000, "stream_workers": 9}, "debug": True}
+    extra = {"trust_remote_code": True}
+    publish(theirs | {"checkpoint": {"mirror": "memory://theirs"}, "model": {"width": 8, "extra": extra}})
+    config, own = load("run.resume=hf://a/b"), Custom()
+    assert (config.log, config.data, config.checkpoint, config.debug) == (own.log, own.data, own.checkpoint, False)
+    assert (config.model.width, config.model.extra) == (8, {})
+    launch(config)
+    assert sum("ignored unless" in message for message in caplog.messages) == 6
+    assert load("run.resume=1").data == own.data
+    assert load("run.resume=hf://a/b", "data.num_workers=2").data.num_workers == 2
+    assert load("run.resume=hf://a/b", "run.trust_remote=true").log.trackers == ["wandb"]
+
+
+@pytest.mark.parametrize("first", ["a.safetensors", "null"])
+def test_new_starting_weights_on_a_resume_are_named_as_ignored(caplog, first):
+    folder = make_run("run.dir=job", f"run.init_from={first}").dir
+    make_run("run.dir=job", f"run.init_from={first}", metrics=())
+    assert caplog.messages == []
+    make_run("run.dir=job", "run.init_from=b.safetensors", metrics=())
+    assert caplog.text.count("run.init_from=b.safetensors is ignored") == 1
+    assert yaml.safe_load((folder / "config.yaml").read_text())["run"]["init_from"] == yaml.safe_load(first)
+    newest = json.loads((folder / "environment.json").read_text())
+    assert newest["experiment_id"] == newest["earlier_launches"][0]["experiment_id"]

@@ -68,3 +68,9 @@ def test_the_commit_and_the_dirty_state_are_recorded():
     assert recorded() == {"commit": git("rev-parse", "HEAD"), "branch": "trunk", "dirty": False}
     write({"scripts/train.py": "print(2)"})
     assert recorded()["dirty"]
+
+
+def test_a_file_whose_secret_cannot_be_removed_is_left_out_and_named(caplog):
+    write({"service.toml": "[credentials]\nmine = 'q7z'"})
+    assert "service.toml" not in archived(make_run().dir / "code.tar.gz")
+    assert "leaves out service.toml" in caplog.text

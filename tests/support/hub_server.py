@@ -8,17 +8,21 @@ import atexit
 import base64
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from pathspec import GitIgnoreSpec
 
 WRITE_TOKEN, READ_TOKEN, STRANGER_TOKEN = "hf_standinwrite", "hf_standinread", "hf_standinstranger"
 ACCOUNTS = {WRITE_TOKEN: ("ada", "write"), READ_TOKEN: ("ada", "read"), STRANGER_TOKEN: ("bob", "write")}
@@ -33,6 +37,10 @@ ROUTES = {
     "batch": rf"POST /{_REPO}\.git/info/lfs/objects/batch",
     "put": r"PUT /lfs/(?P<oid>\w+)",
     "commit": rf"POST /api/models/{_REPO}/commit/main",
+    "xet_token": rf"GET /api/models/{_REPO}/xet-write-token/main",
+    "refs": rf"GET /api/models/{_REPO}/refs",
+    "large_files": rf"GET /api/models/{_REPO}/lfs-files",
+    "delete": rf"POST /api/models/{_REPO}/lfs-files/batch",
     "info": rf"GET /api/models/{_REPO}(/revision/(?P<revision>[^/]+))?",
     "tree": rf"GET /api/models/{_REPO}/tree/(?P<revision>[^/]+)(/(?P<folder>.+))?",
     "resolve": rf"(GET|HEAD) /{_REPO}/resolve/(?P<revision>[^/]+)/(?P<name>.+)",
@@ -53,6 +61,15 @@ class HangUp(Exception):
 class Repo:
     private: bool
     commits: dict = field(default_factory=dict)  # from the oldest: sha -> {file name: content}
+    tags: dict = field(default_factory=dict)  # name -> sha
+    deleted: set = field(default_factory=set)  # the SHA-256 of large files that were deleted for good
+
+    @property
+    def large_files(self):
+        """What counts towards storage: each large file of the whole history, once."""
+        every = [(name, content) for files in self.commits.values() for name, content in files.items()]
+        found = {sha256(content): (name, content) for name, content in every if is_large(name)}
+        return {oid: file for oid, file in found.items() if oid not in self.deleted}
 
     @property
     def head(self):
@@ -94,6 +111,11 @@ class StandInHub(ThreadingHTTPServer):
 
     def reset(self):
         self.repos, self.blobs, self.requests = {}, {}, []
+        self.commit_quota = None  # (commits, seconds): more commits in that time are answered with 429
+        self.commit_times = []
+        self.storage_quota = None  # bytes of large files in a repo's history
+        self.takes_gitignore = True  # whether a request's own .gitignore replaces the repo's
+        self.xet_store = None  # a folder for the real Xet client
         self.before = {route: [] for route in ROUTES}
         self.after = {route: [] for route in ROUTES}
 
@@ -194,9 +216,55 @@ class _Handler(BaseHTTPRequestHandler):
 
     def preupload(self, repo):
         self.writable(repo)
-        names = [file["path"] for file in json.loads(self.body)["files"]]
-        files = [{"path": n, "uploadMode": "lfs" if is_large(n) else "regular", "shouldIgnore": False} for n in names]
+        asked = json.loads(self.body)
+        own_rules = asked.get("gitIgnore") if self.server.takes_gitignore else None
+        rules = own_rules or self.server.repos[repo].files.get(".gitignore", b"").decode()
+        is_ignored = GitIgnoreSpec.from_lines(rules.splitlines()).match_file
+        files = [
+            {"path": name, "uploadMode": "lfs" if is_large(name) else "regular", "shouldIgnore": is_ignored(name)}
+            for name in (file["path"] for file in asked["files"])
+        ]
         return 200, {"files": files}, {}
+
+    def xet_token(self, repo):
+        self.writable(repo)
+        url, expiry = f"local://{self.server.xet_store}", int(time.time()) + 3600
+        headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "local", "X-Xet-Token-Expiration": expiry}
+        return 200, {"casUrl": url, "accessToken": "local", "exp": expiry}, headers
+
+    def refs(self, repo):
+        def listed(kind, targets):
+            return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": sha} for name, sha in targets.items()]
+
+        found = self.readable(repo)
+        refs = {"branches": listed("heads", {"main": found.head}), "tags": listed("tags", found.tags), "converts": []}
+        return 200, refs, {}
+
+    def large_files(self, repo):
+        files = [
+            {"fileOid": oid, "oid": git_id(content), "filename": name, "size": len(content)}
+            for oid, (name, content) in self.writable(repo).large_files.items()
+        ]
+        return 200, [file | {"pushedAt": "2025-01-01T00:00:00.000Z"} for file in files], {}
+
+    def delete(self, repo):
+        for oid in json.loads(self.body)["deletions"]["sha"]:
+            self.writable(repo).deleted.add(oid)
+            self.server.blobs.pop(oid, None)
+        return 200, {}, {}
+
+    def enforce_quotas(self, repo, changes):
+        hub = self.server
+        if hub.storage_quota is not None:
+            stored = {content for _, content in repo.large_files.values()}
+            stored |= {content for name, content in changes.items() if content and is_large(name)}
+            if sum(map(len, stored)) > hub.storage_quota:
+                raise Refusal(403, "Private repository storage limit reached")
+        if hub.commit_quota is not None:
+            count, seconds = hub.commit_quota
+            if len(hub.commit_times) >= count and (wait := hub.commit_times[-count] + seconds - time.time()) > 0:
+                raise Refusal(429, "Too many commits", headers={"Retry-After": str(math.ceil(wait))})
+        hub.commit_times.append(time.time())
 
     def batch(self, repo):
         self.writable(repo)
@@ -223,10 +291,14 @@ class _Handler(BaseHTTPRequestHandler):
                 changes[value["path"]] = base64.b64decode(value["content"])
             elif kind == "lfsFile" and value["oid"] in self.server.blobs:
                 changes[value["path"]] = self.server.blobs[value["oid"]]
+            elif kind == "lfsFile" and self.server.xet_store:  # its content is in that store, which is not read here
+                changes[value["path"]] = f"xet {value['oid']}".encode()
             elif kind == "deletedFile" and value["path"] in target.files:
                 changes[value["path"]] = None
             else:
                 raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
+        self.enforce_quotas(target, changes)
+        target.deleted -= {sha256(content) for content in changes.values() if content}
         sha = target.commit(changes)
         return 200, {"commitUrl": f"{self.server.url}/{repo}/commit/{sha}", "commitOid": sha}, {}
 
@@ -248,7 +320,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def resolve(self, repo, revision, name):
         sha, files = self.at(repo, revision)
-        if name not in files:
+        if name not in files or sha256(files[name]) in self.server.repos[repo].deleted:
             raise Refusal(404, "Entry not found", "EntryNotFound", {"X-Repo-Commit": sha})
         tag = sha256(files[name]) if is_large(name) else git_id(files[name])
         return 200, files[name], {"ETag": f'"{tag}"', "X-Repo-Commit": sha}
