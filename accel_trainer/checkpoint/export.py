@@ -1,14 +1,15 @@
-"""A checkpoint's weights as a folder to publish: whole, optionally cast, and loadable by `from_pretrained`."""
+"""A checkpoint's weights as a folder to publish: whole, optionally cast, and loadable by `from_pretrained`.
 
-import copy
+The method, the command line and Hub pushes all come here. Tensors go from the checkpoint's files to the export's one
+at a time. The live model, where there is one, only supplies what the checkpoint lacks.
+"""
+
 import inspect
-import json
 import logging
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,33 @@ import torch
 from torch import nn
 
 from accel_trainer.checkpoint import store
-from accel_trainer.checkpoint.frozen import fingerprints
+from accel_trainer.checkpoint.base_model import Baseline, baseline, differing_from_pretrained
+from accel_trainer.checkpoint.export_formats import members_of, stored_adapter, stored_format
+from accel_trainer.checkpoint.export_weights import ExportWeights, cast
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import write_tensors
 from accel_trainer.checkpoint.tokenizer import save_tokenizer as save_tokenizer
 from accel_trainer.checkpoint.tokenizer import saved_tokenizer, write_tokenizer
+from accel_trainer.checkpoint.weight_files import WEIGHT_FILES, write_weights
 from accel_trainer.errors import CheckpointError
-from accel_trainer.files import flush_to_disk
-from accel_trainer.integrations.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, is_peft
-from accel_trainer.wrappers import bare_name, unwrap
+from accel_trainer.files import flush_to_disk, is_url
+from accel_trainer.integrations import export_peft as peft
+from accel_trainer.integrations.export import (
+    CONFIG,
+    ExportFormat,
+    config_kept,
+    export_format,
+    has_adapters,
+    saves_itself,
+    with_dtype,
+)
+from accel_trainer.integrations.export_conversion import apply_conversion
+from accel_trainer.integrations.export_merge import merge_adapters
+from accel_trainer.integrations.export_tensors import LazyTensor, substituted
 
 logger = logging.getLogger(__name__)
-
-_WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
 
 
 def export_checkpoint(
@@ -44,151 +57,159 @@ def export_checkpoint(
     member: str | None = None,
     merge: bool = False,
 ) -> Path:
-    """Write the weights, the EMA's if there is one, to `folder`. One process does it alone; `model` stays as it is."""
-    checkpoint, folder = StoredCheckpoint(Path(checkpoint_path)), Path(folder).expanduser()
-    if store.is_ours(folder):
-        raise CheckpointError(f"{folder} is a checkpoint, which an export would damage. Choose another folder.")
-    weights = _read_weights(checkpoint)
-    frozen = checkpoint.model().entry["frozen"]
-    if member is not None:
-        prefix = f"{member}."
-        weights = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-        frozen = {name.removeprefix(prefix): frozen[name] for name in frozen if name.startswith(prefix)}
-        if model is None or not (weights or frozen):
-            raise CheckpointError(f"cannot export a model named {member!r}. Give the name of one of the run's models.")
-        model = unwrap(model).get_submodule(member)
-    view = ModuleView(unwrap(model)) if model is not None else None
-    if view is not None and any(map(is_sharded, view.state.values())):
-        view = None  # using a sharded model would need the other processes
-    if merge:
-        if view is None or not is_peft(view.module):
-            raise CheckpointError("merge=True needs a PEFT model that is not sharded.")
-        whole = copy.deepcopy(view.module)
-        ModuleView(whole).load(_frozen_base(view, frozen) | weights)
-        view, frozen = ModuleView(whole.merge_and_unload()), {}
-        weights = view.state
-    if view is not None and frozen and not is_peft(view.module):
-        weights = _frozen_base(view, frozen) | weights
-    weights = {name: _cast(name, tensor, dtype) for name, tensor in weights.items()}
+    """Write the weights, the EMA's if there is one, to `folder`. One process does it alone; `model` stays as it is.
+
+    `member` chooses one model of a dict, and `merge` adds adapters into their base. Without a `tokenizer`, the run's
+    own is copied if it has one.
+    """
+    folder = _local_folder(folder)
+    checkpoint = StoredCheckpoint(Path(checkpoint_path))
+    weights = ExportWeights(checkpoint, member or "")
+    if model is not None:
+        model = _member(model, member or "")
+        weights.require_fit(model)
     try:
         with _draft_of(folder) as draft:
-            if view is not None and hasattr(view.module, "save_pretrained"):
-                _save_through(view, weights, draft)
-            else:
-                _save_directly(checkpoint, weights, dtype, draft)
             if tokenizer is not None:
                 write_tokenizer(tokenizer, draft)
-            elif saved := saved_tokenizer(checkpoint.path.absolute().parent.parent):
+            elif saved := _tokenizer_beside(checkpoint.path):
                 shutil.copytree(saved, draft, dirs_exist_ok=True)
+            if merge:
+                _write_merged(weights, model, dtype, draft)
+            else:
+                _write(weights, model, dtype, draft)
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder}: {error}. Check the path and the disk.") from error
     return folder
 
 
-def _read_weights(checkpoint: StoredCheckpoint) -> dict[str, torch.Tensor]:
-    stored = checkpoint.model()
-    state = {key: stored.decode(tree, to_device=False) for key, tree in stored.entry["state"].items()}
-    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    if others := state.keys() - weights.keys():
-        logger.warning("the export leaves out %s, as a weights file holds only tensors", some_of(sorted(others)))
-    if ema := checkpoint.objects.get("ema"):
-        averages = ema.decode(ema.entry["state"], to_device=False)
-        averaged = {key: averages[key].to(weights[key].dtype) for key in weights if key in averages}
-        for alias, name in stored.entry["tied"].items():
-            if average := [averaged[key] for key in (name, alias) if key in averaged]:
-                averaged[name] = averaged[alias] = average[0]
-        if not averaged:
-            logger.warning("%s has none of the model's names, so the export has the plain weights", ema)
-        weights |= averaged
-    return weights
+def _local_folder(folder: str | os.PathLike[str]) -> Path:
+    if is_url(folder):
+        scheme = os.fspath(folder).partition(":")[0]  # the rest may hold a password
+        cure = "Use push_to_hub" if scheme == "hf" else "Export to a local folder, and copy that"
+        raise CheckpointError(f"an export needs a local folder, and {scheme}://... is a URL. {cure}.")
+    path = Path(folder).expanduser()
+    if store.is_ours(path):
+        raise CheckpointError(f"{path} is a checkpoint, which an export would damage. Choose another folder.")
+    return path
 
 
-def _frozen_base(view: ModuleView, frozen: dict[str, str]) -> dict[str, torch.Tensor]:
-    base = {name: view.state[name] for name in frozen if name in view.state}
-    live = fingerprints(base)
-    if changed := [name for name in frozen if live.get(name) != frozen[name]]:
-        raise CheckpointError(
-            f"the checkpoint has no frozen weights, and the model's are not the same: {some_of(changed)}. "
-            "Load the base that it was trained on."
-        )
-    return base
+def _tokenizer_beside(checkpoint: Path) -> Path | None:
+    """A checkpoint that was copied out of its run must not pick up an unrelated folder named tokenizer."""
+    parents = (checkpoint.absolute().parent, checkpoint.resolve().parent)
+    return next((saved_tokenizer(parent.parent) for parent in parents if parent.name == "checkpoints"), None)
 
 
-def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or not tensor.is_floating_point():
-        return tensor
-    cast = tensor.to(dtype)
-    if cast.isinf().any() and (overflows := int((cast.isinf() & ~tensor.isinf()).sum())):
+def _member(model: nn.Module, member: str) -> nn.Module:
+    members = members_of(model)
+    if member not in members:
+        names = some_of(filter(None, members), 12)
+        cure = f"Choose one of: {names}" if names else "The run has a single model, so leave the name out"
+        raise CheckpointError(f"there is no model named {member!r}. {cure}.")
+    return members[member]
+
+
+def _write(weights: ExportWeights, model: nn.Module | None, dtype: torch.dtype | None, draft: Path) -> None:
+    form, base = stored_format(weights.checkpoint, weights.member)
+    if model is not None:
+        form, sharded = export_format(model), any(map(is_sharded, model.parameters()))
+        if not sharded and (form.problem or saves_itself(model)):
+            tensors = weights.stored if has_adapters(model) else weights.with_frozen(model)
+            _save_pretrained(model, cast(tensors, dtype), draft)
+            return
+        if form.adapters and base is None and not sharded:  # saved by release 0.1.0
+            base = baseline(model, differing_from_pretrained(model))
+    if form.adapters:
+        _write_adapters(weights, form, base or {}, model, dtype, draft)
+        return
+    tensors = weights.with_frozen(model)
+    if weights.frozen.keys() - tensors.keys():
         logger.warning(
-            "%d values of %s are too large for %s and became infinite; bf16 has the range", overflows, name, dtype
+            "%s has no frozen weights, so the export holds only the trained ones, and no config. For the whole model, "
+            "call trainer.export on one process, or train with checkpoint.save_frozen=true",
+            weights.checkpoint.path,
         )
-    return cast
+        form = ExportFormat()  # with a config, from_pretrained would fill the rest at random
+    elif form.problem:
+        logger.warning("the export holds bare weights and no config (%s). Call trainer.export instead", form.problem)
+    elif CONFIG in form.texts and peft.holds_adapter_layers(tensors):
+        logger.warning(
+            "the model has adapter layers that from_pretrained would not load, so the export holds bare weights and no "
+            "config. Call trainer.export with merge=True instead"
+        )
+        form = ExportFormat()
+    _write_whole(tensors, form, dtype, draft)
 
 
-def _save_directly(
-    checkpoint: StoredCheckpoint, weights: dict[str, torch.Tensor], dtype: torch.dtype | None, draft: Path
-) -> None:
-    entry = checkpoint.model().entry
-    files = checkpoint.files("|".join(map(re.escape, (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG))))
-    texts = {file.name: file.read_text(encoding="utf-8") for file in files}
-    if adapter := entry["adapter"]:
-        if absent := [name for name in adapter.values() if name not in weights]:
-            raise CheckpointError(f"the checkpoint left out {some_of(absent)} as frozen. Export it from the Trainer.")
-        write_tensors(draft / ADAPTER_WEIGHTS, {key: weights[name] for key, name in adapter.items()}, {})
+def _write_merged(weights: ExportWeights, model: nn.Module | None, dtype: torch.dtype | None, draft: Path) -> None:
+    if model is None:
+        raise CheckpointError("merging adapters needs the model's code. Call trainer.export(folder, merge=True).")
+    tensors = weights.with_frozen(model)
+    if absent := weights.frozen.keys() - tensors.keys():
+        raise CheckpointError(
+            f"merging needs the frozen weights ({some_of(sorted(absent))}), which {weights.checkpoint.path} left out "
+            "and this process holds only in part. Export on one process, or train with checkpoint.save_frozen=true."
+        )
+    plain, tensors = merge_adapters(model, tensors)
+    form = export_format(plain)
+    if form.problem or saves_itself(plain):
+        _save_pretrained(plain, cast(tensors, dtype), draft)
     else:
-        if entry["frozen"].keys() - weights.keys():
-            logger.warning("%s has no frozen weights, so the export holds only the trained ones", checkpoint.path)
-            texts = {}  # with a config, from_pretrained would fill the rest at random
-        omit = set(entry["omit"] if texts else ())
-        write_tensors(draft / "model.safetensors", {key: weights[key] for key in weights if key not in omit}, {})
-    if dtype is not None and "dtype" in (config := json.loads(texts.get(CONFIG, "{}"))):
-        texts[CONFIG] = json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2)
-    for name, text in texts.items():
-        (draft / name).write_text(text, encoding="utf-8")
+        _write_whole(tensors, form, dtype, draft)
 
 
-def _save_through(view: ModuleView, weights: dict[str, torch.Tensor], draft: Path) -> None:
-    model: Any = view.module
-    if unknown := weights.keys() - view.state.keys():
-        raise CheckpointError(f"the model has no {some_of(sorted(unknown))}. Give the model that was trained.")
-    config = getattr(model, "config", None)
-    # transformers writes these into the live config as it saves.
-    noted = {key: getattr(config, key) for key in ("dtype", "architectures") if hasattr(config, key)}
-    takes_state = is_peft(model) or "state_dict" in inspect.signature(model.save_pretrained).parameters
-    try:
-        with _substituted(model, weights):
-            model.save_pretrained(str(draft), **({"state_dict": ModuleView(model).state} if takes_state else {}))
-    finally:
-        for key, value in noted.items():
-            if getattr(config, key) != value:
-                setattr(config, key, value)
+def _write_whole(tensors: Mapping[str, LazyTensor], form: ExportFormat, dtype: torch.dtype | None, draft: Path) -> None:
+    kept = {name: tensor for name, tensor in tensors.items() if name not in form.omit}
+    write_weights(draft, apply_conversion(form.conversion, cast(kept, dtype)))
+    _write_texts(form, dtype, draft)
 
 
-@contextmanager
-def _substituted(model: nn.Module, weights: dict[str, torch.Tensor]) -> Iterator[None]:
-    """Put other tensors in the model's slots for a while. Its own, which DDP and optimizers hold, are not written."""
-    originals: list[tuple[dict[str, Any], str, torch.Tensor]] = []
-    stand_ins: dict[int, torch.Tensor] = {}  # keeps tied weights tied
-    try:
-        for prefix, module in model.named_modules():
-            slots: Any
-            for slots in (module._parameters, module._buffers):
-                for key, tensor in list(slots.items()):
-                    name = bare_name(model, f"{prefix}.{key}".removeprefix("."))
-                    if name in weights:
-                        originals.append((slots, key, tensor))
-                        is_parameter = slots is module._parameters
-                        new = nn.Parameter(weights[name], tensor.requires_grad) if is_parameter else weights[name]
-                        slots[key] = stand_ins.setdefault(id(tensor), new)
-        yield
-    finally:
-        for slots, key, tensor in originals:
-            slots[key] = tensor
+def _write_adapters(
+    weights: ExportWeights,
+    form: ExportFormat,
+    base: Baseline,
+    model: nn.Module | None,
+    dtype: torch.dtype | None,
+    draft: Path,
+) -> None:
+    _write_texts(form, dtype, draft)
+    if changed := weights.changed_since(base):
+        logger.info("the adapter's file also holds base tensors that are not the pretrained ones: %s", some_of(changed))
+    for folder, keys in form.adapters.items():
+        if keys is None:
+            file = stored_adapter(weights.checkpoint, weights.member, folder) or _compute(weights, model, folder)
+        else:
+            file = dict(zip(keys, weights.select(list(keys.values()), model), strict=True))
+        others = [name for name in changed if name not in (keys or {}).values()]
+        file |= zip((form.key_prefix + name for name in others), weights.select(others, model), strict=True)
+        write_tensors(draft / folder / peft.ADAPTER_WEIGHTS, cast(file, dtype), {})
+
+
+def _compute(weights: ExportWeights, model: nn.Module | None, folder: str) -> dict[str, LazyTensor]:
+    if model is None or any(map(is_sharded, model.parameters())):
+        raise CheckpointError("PEFT computes this adapter's file from the model. Call trainer.export on one process.")
+    base = peft.base_names(model)
+    own = {name: tensor.read(()) for name, tensor in weights.stored.items() if name not in base}
+    file = peft.compute_adapter(model, peft.adapter_folders(model)[folder], own)
+    return {key: LazyTensor.of(tensor) for key, tensor in file.items()}
+
+
+def _write_texts(form: ExportFormat, dtype: torch.dtype | None, draft: Path) -> None:
+    for path, text in form.texts.items():
+        (draft / path).parent.mkdir(parents=True, exist_ok=True)
+        (draft / path).write_text(with_dtype(text, dtype) if dtype and path == CONFIG else text, encoding="utf-8")
+
+
+def _save_pretrained(model: Any, tensors: Mapping[str, LazyTensor], draft: Path) -> None:
+    """For a model with a `save_pretrained` of its own. This needs all of its weights in memory."""
+    takes_state = peft.is_peft_model(model) or "state_dict" in inspect.signature(model.save_pretrained).parameters
+    with config_kept(model), substituted(model, {name: tensor.read(()) for name, tensor in tensors.items()}):
+        model.save_pretrained(str(draft), **({"state_dict": ModuleView(model).state} if takes_state else {}))
 
 
 @contextmanager
 def _draft_of(folder: Path) -> Iterator[Path]:
-    """Files move into `folder` once all are written. Of what is there, only an earlier export's files go."""
+    """Files move into `folder` once all are written. Of what is there, only an earlier export's weights go."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
         draft = Path(scratch)
@@ -201,7 +222,15 @@ def _draft_of(folder: Path) -> Iterator[Path]:
         for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (draft / file).replace(folder / file)
-    if any(_WEIGHT_FILES.fullmatch(str(file)) for file in files):
+    if any(WEIGHT_FILES.fullmatch(str(file)) for file in files):
+        # from_pretrained would load an earlier adapter on top of these weights, which may already include it.
         for stale in folder.iterdir():
-            if _WEIGHT_FILES.fullmatch(stale.name) and Path(stale.name) not in files:
+            is_weights = WEIGHT_FILES.fullmatch(stale.name) or stale.name in (peft.ADAPTER_CONFIG, peft.ADAPTER_WEIGHTS)
+            if is_weights and Path(stale.name) not in files:
                 stale.unlink()
+    elif Path(peft.ADAPTER_WEIGHTS) in files and any(WEIGHT_FILES.fullmatch(file.name) for file in folder.iterdir()):
+        logger.warning(
+            "%s also holds a whole model, and from_pretrained will load the adapter on top of that one. Unless it is "
+            "the adapter's base, export to another folder",
+            folder,
+        )

@@ -1,5 +1,6 @@
-"""Every change to the folder of checkpoints. Each is a rename, so a crash leaves whole checkpoints only."""
+"""Every change to the folder of checkpoints. Each is a rename, so a crash leaves only complete checkpoints."""
 
+import hashlib
 import itertools
 import logging
 import os
@@ -8,10 +9,11 @@ import shutil
 import uuid
 from pathlib import Path
 
-from accel_trainer.checkpoint.manifest import MANIFEST, read_manifest
+from accel_trainer.checkpoint.manifest import BLOCK_BYTES, MANIFEST, STATE, read_manifest, render_manifest
 from accel_trainer.checkpoint.store import REPLACED, is_ours
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import flush_to_disk
+from accel_trainer.watchdog import heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +48,13 @@ def commit(draft: Path, path: Path) -> None:
 
 def discard(path: Path) -> None:
     name = path.name.removesuffix(REPLACED)
-    _empty(path.rename(_hidden(path.with_name(name), "trash")), name)
+    _delete_listed_files(path.rename(_hidden(path.with_name(name), "trash")), name)
 
 
 def set_aside(path: Path) -> None:
     if may_change(path):
         try:
-            logger.warning("set %s aside as %s", path.name, _rename_freely(path, f"{path.name}.damaged").name)
+            logger.warning("set %s aside as %s", path.name, _rename_to_unused(path, f"{path.name}.damaged").name)
         except OSError as error:  # a folder that is read-only can still be loaded from
             logger.warning("could not set %s aside: %s", path, error.strerror)
 
@@ -65,7 +67,7 @@ def clean_up(folder: Path, spare: Path) -> None:
             if leftover[2] == "draft":
                 shutil.rmtree(path, ignore_errors=True)
             else:
-                _empty(path, leftover[1])
+                _delete_listed_files(path, leftover[1])
         elif re.fullmatch(f"checkpoint-[0-9]+{re.escape(REPLACED)}", path.name) and may_change(path):
             if path.with_suffix("").exists():
                 discard(path)
@@ -83,14 +85,34 @@ def copy_in(source: Path, path: Path) -> None:
     commit(draft, path)
 
 
+def replace_state(path: Path, state: bytes) -> None:
+    """Give a checkpoint another state.json. That changes the manifest too, so the whole folder is replaced."""
+    draft, files = new_draft(path), read_manifest(path)
+    draft.mkdir()
+    try:
+        for name in files.keys() - {STATE}:
+            link_or_copy(path / name, draft / name)
+        files[STATE] = {"size": len(state), "sha256": hashlib.sha256(state).hexdigest()}
+        (draft / STATE).write_bytes(state)
+        (draft / MANIFEST).write_bytes(render_manifest(files))
+        for name in (*files, MANIFEST):
+            flush_to_disk(draft / name)
+        commit(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def link_or_copy(source: Path, destination: Path) -> None:
     try:
         os.link(source.resolve(), destination)
     except OSError:
-        shutil.copyfile(source, destination)
+        with source.open("rb") as reader, destination.open("wb") as writer:
+            while block := reader.read(BLOCK_BYTES):
+                writer.write(block)
+                heartbeat()
 
 
-def _empty(trash: Path, name: str) -> None:
+def _delete_listed_files(trash: Path, name: str) -> None:
     """Delete the files that the manifest lists. Whatever else somebody put in the checkpoint is kept."""
     try:
         files = [*read_manifest(trash), MANIFEST]
@@ -103,7 +125,7 @@ def _empty(trash: Path, name: str) -> None:
     if not remaining:
         trash.rmdir()
     elif not all(file.startswith(".nfs") for file in remaining):
-        kept = _rename_freely(trash, f"{name}.kept")
+        kept = _rename_to_unused(trash, f"{name}.kept")
         logger.warning("%s held files that its manifest does not list; they are now in %s", name, kept)
 
 
@@ -111,6 +133,6 @@ def _hidden(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
 
 
-def _rename_freely(path: Path, name: str) -> Path:
+def _rename_to_unused(path: Path, name: str) -> Path:
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return path.rename(next(free for free in map(path.with_name, names) if not os.path.lexists(free)))

@@ -12,22 +12,23 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from accel_trainer import distributed
 from accel_trainer.checkpoint import folder as changes
 from accel_trainer.checkpoint import store
+from accel_trainer.checkpoint.export_formats import ExportRecorder
 from accel_trainer.checkpoint.frozen import FrozenBase
 from accel_trainer.checkpoint.generators import Generators
 from accel_trainer.checkpoint.manifest import FORMAT, DamagedError
 from accel_trainer.checkpoint.objects import Snapshot, capture, restore
-from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
+from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.retention import BestMetric, steps_to_keep
+from accel_trainer.checkpoint.second_model import SecondModelCheck
 from accel_trainer.checkpoint.staging import HostBuffers, wait_for_devices
-from accel_trainer.checkpoint.writer import Save
+from accel_trainer.checkpoint.verification import verify_together
+from accel_trainer.checkpoint.writer import Save, render_state
 from accel_trainer.errors import CheckpointError, ConfigError
-from accel_trainer.integrations.export import ExportFormat, export_format, warn_of_weights_beside_adapter
 
 logger = distributed.main_logger(__name__)
 
@@ -62,9 +63,12 @@ class Checkpoints:
         self._buffers = HostBuffers() if background else None
         self._base = None if save_frozen else FrozenBase()
         self._random_state = random_state
-        self._export_format: ExportFormat | None = None
+        self._exports = ExportRecorder()
         self._save: Save | None = None
         self._protected_step: int | None = None
+        self._open_step: int | None = None  # the checkpoint that takes metrics which are recorded after its save
+        self._has_saved = False
+        self._second_models = SecondModelCheck()
 
     @property
     def steps(self) -> list[int]:
@@ -93,12 +97,13 @@ class Checkpoints:
         return self.patience_left == 0 and self._best.since_best > 0
 
     def record(self, step: int, metric: SupportsFloat) -> bool:
-        """Count one evaluation, with the main process's value. True if it is a new best."""
-        step, value = _as_step(step), distributed.on_main(lambda: _as_metric(metric))
-        self._inherit_best(step)
-        if self._last_recorded != (step, repr(value)):  # `save` may repeat what `record` was told
-            self._last_recorded = step, repr(value)
-            self._best = self._best.after(step, value, self.min_delta)
+        """Count one evaluation, with the main process's value. True if it is a new best.
+
+        If `step` is saved already, this waits for that save and adds the result to the checkpoint.
+        """
+        step = _as_step(step)
+        if self._count(step, metric):
+            self._store_late_metric(step)
         return self._best.since_best == 0
 
     def check(self, objects: Mapping[str, Any]) -> None:
@@ -112,12 +117,13 @@ class Checkpoints:
         self.wait()
         self._inherit_best(step)
         if metric is not None:
-            self.record(step, metric)
+            self._count(step, metric)
         path = changes.step_path(self.folder, step)
         draft, self._best = distributed.on_main(lambda: (changes.new_draft(path), self._best_to_store(step)))
         prepared: list[Save] = []
         distributed.on_all(lambda: prepared.append(self._prepare(step, objects, path, draft)))
-        self._save = prepared[0]
+        self._save, self._open_step, self._has_saved = prepared[0], step, True
+        self._second_models.saving(step, objects)
         # Not a daemon: a program that ends without `wait` still finishes its checkpoint.
         threading.Thread(target=self._save.run, name="checkpoint-writer", daemon=False).start()
         atexit.register(self._save.log_error)
@@ -156,9 +162,10 @@ class Checkpoints:
         """
         objects = self._with_generators(objects)
         self.wait()
-        path = distributed.on_main(lambda: self._find_intact(checkpoint))
+        path = self._find_intact(checkpoint)
         distributed.on_all(lambda: store.read_state(path)["step"])  # a machine that cannot see it fails here
         step = distributed.on_all(lambda: self._restore(objects, path))[0]
+        self._second_models.loading(step, objects, chose_best=checkpoint == "best")
         if not self._holds(path):
             distributed.on_main(lambda: self._copy_in(path, step))
         return step
@@ -171,15 +178,44 @@ class Checkpoints:
         return {**objects, _RANDOM_STATE: Generators()} if self._random_state else objects
 
     def _capture(self, objects: Mapping[str, Any]) -> Snapshot:
-        snapshot = capture(objects, self._base)
-        model = main_module([name for name, item in objects.items() if isinstance(item, nn.Module)])
-        if model is not None:
-            if self._export_format is None:
-                self._export_format = export_format(objects[model])
-                warn_of_weights_beside_adapter(objects[model], self._export_format)
-            snapshot.entries[model] |= {"omit": self._export_format.omit, "adapter": self._export_format.adapter}
-            snapshot.texts = self._export_format.texts
+        notes = self._exports.notes(objects)
+        snapshot = capture(objects, self._base, notes.must_store)
+        notes.add_to(snapshot)
         return snapshot
+
+    def _count(self, step: int, metric: SupportsFloat) -> bool:
+        """False for a repeat, as when `save` is given the metric that `record` was given."""
+        value = distributed.on_main(lambda: _as_metric(metric))
+        self._inherit_best(step)
+        if self._last_recorded == (step, repr(value)):
+            return False
+        self._last_recorded, self._best = (step, repr(value)), self._best.after(step, value, self.min_delta)
+        return True
+
+    def _store_late_metric(self, step: int) -> None:
+        """Leave the folder as if the metric had been recorded before the save. The newest checkpoint names the best."""
+        newest = self._open_step
+        if newest is None or step > newest:
+            return
+
+        def rewrite() -> None:
+            found = store.checkpoints_by_step(self.folder)
+            try:
+                for at in sorted({step, newest} & found.keys()):
+                    if changes.may_change(found[at]):
+                        state = store.read_state(found[at]) | _best_fields(at, self._best.limited_to(found))
+                        changes.replace_state(changes.step_path(self.folder, at), render_state(state).encode())
+                if self._has_saved:  # a program that only evaluates may not know what the run keeps
+                    self._rotate(newest, changes.step_path(self.folder, newest), self._best)
+            except OSError as error:
+                if self._has_saved:
+                    raise CheckpointError(
+                        f"cannot store the metric of step {step}: {error}. Check the disk."
+                    ) from error
+                logger.warning("the metric of step %d is not stored in %s: %s", step, self.folder, error)
+
+        self.wait()
+        distributed.on_main(rewrite)
 
     def _inherit_best(self, step: int) -> None:
         """A loop that goes on from earlier checkpoints without `load` must not rotate their best out."""
@@ -210,15 +246,7 @@ class Checkpoints:
         else:
             self._buffers.copy_to_host(snapshot.files.values())
         rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
-        state = {
-            "format": FORMAT,
-            "step": step,
-            "metric": best.metrics.get(step),
-            "best_step": best.best_step,
-            "best_metric": best.best_metric,
-            "standings": best.to_json(),
-            "objects": snapshot.entries,
-        }
+        state = {"format": FORMAT, "step": step, **_best_fields(step, best), "objects": snapshot.entries}
         rotate = partial(self._rotate, step, path, best)
         return Save(path, draft, rank, count if snapshot.sharded else 1, snapshot.files, state, snapshot.texts, rotate)
 
@@ -248,26 +276,41 @@ class Checkpoints:
         return path.parent.resolve() == self.folder.resolve()
 
     def _find_intact(self, checkpoint: str | int | os.PathLike[str]) -> Path:
-        source, choice = self._locate(checkpoint)
-        if choice != "latest" or store.is_checkpoint(source) or not source.is_dir():
-            path = store.select(source, choice)
-            if problems := store.verify(path):
-                raise DamagedError(path, problems)
-            return path
-        # Nothing is set aside until a whole one is found, so that a relaunch cannot take the folder for a new run's.
-        path, damaged = store.newest_intact(store.checkpoints_folder(source))
-        for skipped in filter(self._holds, damaged):
-            changes.set_aside(skipped)
+        def candidates() -> tuple[Path | None, list[Path]]:
+            source, choice = self._locate(checkpoint)
+            if choice != "latest" or store.is_checkpoint(source) or not source.is_dir():
+                return None, [store.select(source, choice)]
+            return store.checkpoints_folder(source), store.list_checkpoints(store.checkpoints_folder(source))
+
+        def pass_over(damaged: dict[Path, str]) -> None:
+            store.warn_of_fallback(path, damaged)
+            for skipped in filter(self._holds, damaged):
+                changes.set_aside(skipped)
+
+        folder, paths = distributed.on_main(candidates)
+        if folder is None:  # a checkpoint that was asked for by name has no fallback
+            if problems := verify_together(paths[0]):
+                raise DamagedError(paths[0], problems)
+            return paths[0]
+        # Nothing is set aside until an intact one is found, so that a relaunch cannot take the folder for a new run's.
+        path, damaged = store.last_intact(folder, paths, verify_together)
+        distributed.on_main(lambda: pass_over(damaged))
         return path
 
     def _restore(self, objects: Mapping[str, Any], path: Path) -> int:
         stored = StoredCheckpoint(path, verified=True)
         self._set_best(for_mode(BestMetric.from_json(stored.state["standings"]), self._best.mode))
+        step = stored.state["step"]
+        metric = self._best.metrics.get(step)
+        # The program may have been killed between `save` and `record`, or may now evaluate the same weights again.
+        self._open_step = step if metric is None else None
+        self._last_recorded = None if metric is None else (step, repr(metric))
+        self._exports.resume(objects, stored)
         restore(objects, stored, self._base)
         trains_on = any(isinstance(item, Optimizer) for item in objects.values())
         if trains_on and (unused := sorted(stored.objects.keys() - {*objects, _RANDOM_STATE})):
             logger.warning("%s also holds %s, which nothing here loads or saves again", path, ", ".join(unused))
-        return stored.state["step"]
+        return step
 
     def _copy_in(self, path: Path, step: int) -> None:
         """Make this folder complete: it gets the checkpoint that was loaded from elsewhere, and the best before it."""
@@ -275,7 +318,7 @@ class Checkpoints:
         if self.best_step is not None and self.best_step < step:
             best = changes.step_path(path.parent, self.best_step)
             if store.verify(best) or store.read_state(best).get("metric") != self.best_metric:  # another run's
-                logger.warning("the best checkpoint, of step %d, is not at hand beside %s", self.best_step, path)
+                logger.warning("best checkpoint (step %d) not found next to %s; not copied", self.best_step, path)
             else:
                 sources[self.best_step] = best
         try:
@@ -283,6 +326,15 @@ class Checkpoints:
                 changes.copy_in(sources[at], changes.step_path(self.folder, at))
         except OSError as error:
             raise CheckpointError(f"cannot copy {path} into {self.folder}: {error}. Check the disk.") from error
+
+
+def _best_fields(step: int, best: BestMetric) -> dict[str, Any]:
+    return {
+        "metric": best.metrics.get(step),
+        "best_step": best.best_step,
+        "best_metric": best.best_metric,
+        "standings": best.to_json(),
+    }
 
 
 def for_mode(best: BestMetric, mode: str) -> BestMetric:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from accel_trainer.errors import CheckpointError
+from accel_trainer.watchdog import heartbeat
 
 FORMAT = "accel-trainer-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+BLOCK_BYTES = 16 << 20  # files are read and written in blocks, with a heartbeat after each
 
 
 class Entry(TypedDict):
@@ -65,7 +67,7 @@ def read_manifest(path: Path) -> dict[str, Entry]:
     for name, entry in files.items():
         if not is_plain_name(name):
             raise DamagedError(path, [f"{MANIFEST} lists {name!r}, which is not a file name inside the checkpoint"])
-        if not isinstance(entry, dict) or not entry.keys() >= {"size", "sha256"}:
+        if not isinstance(entry, dict) or type(entry.get("size")) is not int or "sha256" not in entry:
             raise DamagedError(path, [f"{MANIFEST} has no size and checksum for {name}"])
     return files
 
@@ -82,11 +84,14 @@ def _problem_with(file: Path, entry: Entry) -> str | None:
             return f"{file.name} is missing"
         if (size := file.stat().st_size) != entry["size"]:
             return f"{file.name} has {size} bytes instead of {entry['size']}"
+        digest = hashlib.sha256()
         with file.open("rb") as stream:
-            checksum = hashlib.file_digest(stream, "sha256").hexdigest()
+            while block := stream.read(1 << 20):
+                digest.update(block)
+                heartbeat()
     except OSError as error:
         raise _unreadable(file, error) from error
-    return None if checksum == entry["sha256"] else f"{file.name} does not match its checksum"
+    return None if digest.hexdigest() == entry["sha256"] else f"{file.name} does not match its checksum"
 
 
 def _unreadable(file: Path, error: OSError) -> CheckpointError:

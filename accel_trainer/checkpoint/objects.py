@@ -1,7 +1,7 @@
 """Live objects to a snapshot, and a stored checkpoint back into them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.optimizers import encode_optimizer, parameter_names, restore_optimizer
 from accel_trainer.checkpoint.reader import StoredCheckpoint, StoredObject, tensor_file_name
 from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part
+from accel_trainer.checkpoint.strides import unusual_strides
 from accel_trainer.errors import CheckpointError
 
 logger = distributed.main_logger(__name__)
@@ -40,11 +41,14 @@ class Snapshot:
     sharded: bool = False
 
 
-def capture(objects: Mapping[str, Any], base: FrozenBase | None) -> Snapshot:
-    """The tensors are still the live ones. With a `base`, unchanged frozen parameters are left out."""
+def capture(objects: Mapping[str, Any], base: FrozenBase | None, must_store: Set[int] = frozenset()) -> Snapshot:
+    """The tensors are still the live ones. With a `base`, unchanged frozen parameters are left out.
+
+    `must_store` holds the ids of parameters that are saved in any case.
+    """
     views = _module_views(objects)
     names = parameter_names(views)
-    left_out = _left_out(objects, views, base)  # collective, so before anything that may fail on one process alone
+    left_out = _left_out(objects, views, base, must_store)  # collective, so before what may fail on one process
     snapshot = Snapshot()
     for name, item in objects.items():
         encoder = Encoder(name)
@@ -56,6 +60,8 @@ def capture(objects: Mapping[str, Any], base: FrozenBase | None) -> Snapshot:
             entry = encode_optimizer(item, names, encoder)
         else:
             entry = {"state": encoder.encode(item.state_dict())}
+        if name not in views:  # a module copies values into the tensors that it has
+            entry["strides"] = unusual_strides(encoder.tensors)
         snapshot.entries[name] = {"kind": _kind(item), **entry}
         _add_own_share(snapshot, name, encoder.tensors, views[name].parameters if name in views else {})
     return snapshot
@@ -149,12 +155,17 @@ def _module_views(objects: Mapping[str, Any]) -> dict[str, ModuleView]:
     return {name: ModuleView(item) for name, item in objects.items() if isinstance(item, nn.Module)}
 
 
-def _left_out(objects: Mapping[str, Any], views: dict[str, ModuleView], base: FrozenBase | None) -> dict[str, Any]:
+def _left_out(
+    objects: Mapping[str, Any],
+    views: dict[str, ModuleView],
+    base: FrozenBase | None,
+    must_store: Set[int] = frozenset(),
+) -> dict[str, Any]:
     if base is None:
         return {name: {} for name in views}
     optimizers = [item for item in objects.values() if isinstance(item, Optimizer)]
     trained = {id(parameter) for optimizer in optimizers for parameter, state in optimizer.state.items() if state}
-    return {name: base.unchanged(name, view.stored_parameters(), trained) for name, view in views.items()}
+    return {name: base.unchanged(name, view.stored_parameters(), trained | must_store) for name, view in views.items()}
 
 
 def _kind(item: Any) -> str:

@@ -9,6 +9,7 @@ from accel_trainer.checkpoint.codec import Encoder
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.reader import StoredObject
 from accel_trainer.checkpoint.shards import is_sharded, replicated
+from accel_trainer.checkpoint.strides import dense_strides, unusual_strides, with_strides
 from accel_trainer.errors import CheckpointError
 
 
@@ -32,6 +33,7 @@ def encode_optimizer(optimizer: Any, names: dict[int, str], encoder: Encoder) ->
         "class": _class_name(optimizer),
         "state": encoder.encode(per_parameter),
         "settings": encoder.encode(state),
+        "parameter_strides": unusual_strides(dict(zip(by_index.values(), _parameters(optimizer), strict=True))),
     }
 
 
@@ -55,10 +57,22 @@ def restore_optimizer(optimizer: Any, names: dict[int, str], stored: StoredObjec
         for key, value in state[name].items():  # such as Adafactor's row and column means
             if isinstance(value, torch.Tensor) and value.ndim and not is_sharded(value):
                 state[name][key] = replicated(value, parameters[name])
+    then, now = stored.entry.get("parameter_strides"), unusual_strides(parameters)
+    for name in parameters.keys() & state.keys():
+        if then is None or then.get(name) != now.get(name):  # else each tensor has the layout that it was saved with
+            _lay_out_like(parameters[name], state[name])
     indices = {name: index for index, name in by_index.items()}
     optimizer.load_state_dict({**settings, "state": {indices.get(name, name): state[name] for name in state}})
     for name in parameters.keys() & state.keys():
         _undo_casts(optimizer.state[parameters[name]], state[name], parameters[name].device)
+
+
+def _lay_out_like(parameter: torch.Tensor, state: dict[str, Any]) -> None:
+    """Fused kernels walk a parameter and its state in memory order, and do not check that the two orders agree."""
+    if parameter.layout is torch.strided and not is_sharded(parameter):
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.layout is torch.strided:
+                state[key] = with_strides(value, dense_strides(parameter))
 
 
 class _AlwaysParameter(dict[str, torch.Tensor]):

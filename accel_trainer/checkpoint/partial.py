@@ -1,6 +1,5 @@
 """Loading weights alone, all or some, into a model that may differ from the one that was saved."""
 
-import json
 import logging
 import os
 import re
@@ -16,17 +15,21 @@ from torch import nn
 from accel_trainer import distributed
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.frozen import fingerprints
-from accel_trainer.checkpoint.manifest import MANIFEST, check_files, is_plain_name, read_manifest
+from accel_trainer.checkpoint.manifest import MANIFEST, DamagedError, check_files, read_manifest
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.objects import require_same_module, restore_module
 from accel_trainer.checkpoint.reader import StoredCheckpoint
+from accel_trainer.checkpoint.shards import read_like
 from accel_trainer.checkpoint.tensor_files import TensorReader
+from accel_trainer.checkpoint.verification import verify_together
+from accel_trainer.checkpoint.weight_files import weight_files
 from accel_trainer.errors import CheckpointError
-from accel_trainer.integrations.export import ADAPTER_WEIGHTS, export_format
+from accel_trainer.integrations import export_peft as peft
+from accel_trainer.integrations.export import CONFIG, from_stored_names, has_adapters, never_saved
+from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
-
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass
@@ -64,7 +67,7 @@ def load_into(
 ) -> LoadReport:
     """Load from a run, checkpoint or export folder, or a .safetensors file. A refused load changes nothing."""
     model = model if isinstance(model, nn.Module) else nn.ModuleDict(model)  # as the Trainer stores several
-    source, view = _open(Path(local_path).expanduser(), checkpoint, model), ModuleView(model)
+    source, view = _open(Path(local_path).expanduser(), checkpoint, model, bool(rename)), ModuleView(model)
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     stored_names = _renamed([*source.shapes, *source.frozen], rename or {})
     report = LoadReport(excluded=_excluded(patterns, stored_names, view))
@@ -92,6 +95,10 @@ def load_into(
             cure = "It was saved without its frozen weights, and the model's are not the same. Load that base first."
         raise CheckpointError(f"the weights in {source.path} do not fit the model: it would be {report}. {cure}")
 
+    if empty := [name for name in report.loaded if getattr(view.state[name], "is_meta", False)]:
+        raise CheckpointError(
+            f"{some_of(empty)} cannot take values on the meta device. Call model.to_empty(device=...) first."
+        )
     view.load({name: source.read(stored_names[name], view.state[name]) for name in report.loaded})
     incomplete = report.missing or report.unexpected or report.mismatched
     logger.log(logging.WARNING if incomplete else logging.INFO, "weights from %s: %s", source.path, report)
@@ -108,11 +115,11 @@ def load_checkpoint_weights(model: nn.Module, path: str | os.PathLike[str]) -> N
     def load() -> None:
         checkpoint = StoredCheckpoint(Path(path), verified=True)
         require_same_module(view, checkpoint.model())
-        ema = checkpoint.objects.get("ema")
-        averages = {name: ema.tensors.read(key, view.state[name]) for name, key in checkpoint.averages().items() if ema}
+        averages = {name: read_like(tensor, view.state[name]) for name, tensor in checkpoint.averages().items()}
         restore_module(view, checkpoint.model(), averages)
 
-    distributed.on_main(lambda: check_files(Path(path), read_manifest(Path(path))))
+    if problems := verify_together(Path(path), skip="optimizer."):
+        raise DamagedError(Path(path), problems)
     distributed.on_all(load)
 
 
@@ -161,16 +168,16 @@ def _renamed(names: list[str], rename: Mapping[str, str]) -> dict[str, str]:
     return renamed
 
 
-def _open(path: Path, checkpoint: str | int, model: nn.Module) -> _Source:
+def _open(path: Path, checkpoint: str | int, model: nn.Module, renames: bool) -> _Source:
     if not path.exists():
         raise CheckpointError(f"there is no {path}. Give a run, checkpoint or export folder, or a .safetensors file.")
     if path.is_file():
         if (path.parent / MANIFEST).exists() and store.is_ours(path.parent):
             check_files(path.parent, {name: e for name, e in read_manifest(path.parent).items() if name == path.name})
-        return _open_files(path, [path], checkpoint, model)
-    files = [] if store.is_ours(path) else _exported_files(path)
+        return _open_files(path, [path], checkpoint, model, renames)
+    files = [] if store.is_ours(path) else weight_files(path)
     if files and not store.list_checkpoints(store.checkpoints_folder(path)):
-        return _open_files(path, files, checkpoint, model)
+        return _open_files(path, files, checkpoint, model, renames)
     if not files and (pickles := [file.name for file in path.glob("*.bin")]):
         raise CheckpointError(f"{path} has only pickled weights ({some_of(pickles)}). Convert them to safetensors.")
     chosen = store.select(path, checkpoint)
@@ -183,31 +190,33 @@ def _open(path: Path, checkpoint: str | int, model: nn.Module) -> _Source:
     )
 
 
-def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.Module) -> _Source:
+def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.Module, renames: bool) -> _Source:
     if checkpoint not in ("best", "latest"):
         raise CheckpointError(f"{path} is one set of weights, with no checkpoint {checkpoint!r}. Give a run's folder.")
-    tensors = TensorReader(files)
-    adapter = export_format(model).adapter if files[0].name == ADAPTER_WEIGHTS else None
-    keys = {(adapter or {}).get(key, key): key for key in tensors.shapes}
-    return _Source(
-        path,
-        {name: tensors.shapes[key] for name, key in keys.items()},
-        lambda name, like: tensors.read(keys[name], like),
-        covers=set(adapter.values()) if adapter else None,
-    )
+    model, tensors, covers = unwrap(model), TensorReader(files).lazy_tensors(), None
+    state = ModuleView(model).state
+    if files[0].name == peft.ADAPTER_WEIGHTS and has_adapters(model):
+        tensors, covers = _read_adapters(files[0].parent, model, with_subfolders=path.is_dir())
+    elif not renames and not store.is_ours(files[0].parent):  # a rename is written for the names in the file
+        if (files[0].parent / CONFIG).is_file() or tensors.keys() - state.keys():
+            tensors, covers = from_stored_names(model, tensors), state.keys() - never_saved(model)
+        if has_adapters(model) and tensors.keys() <= (base := peft.base_names(model)).keys():
+            tensors, covers = tensors | peft.copies_to_train(model, tensors), set(base)
+    shapes: dict[str, Any] = {name: tensor.shape for name, tensor in tensors.items()}
+    return _Source(path, shapes, lambda name, like: read_like(tensors[name], like), covers=covers)
 
 
-def _exported_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", ADAPTER_WEIGHTS):
-        if (folder / name).is_file():
-            return [folder / name]
-    if not (folder / _INDEX).is_file():
-        files = list(folder.glob("*.safetensors"))
-        return files if len(files) == 1 else []
-    try:
-        names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{folder / _INDEX} is not an index of weights ({error!r}). Fetch it again.") from error
-    if outside := [name for name in names if not is_plain_name(name)]:
-        raise CheckpointError(f"{folder / _INDEX} names {outside[0]!r}, which is not a file inside its folder.")
-    return [folder / name for name in names]
+def _read_adapters(folder: Path, model: nn.Module, with_subfolders: bool) -> tuple[dict[str, LazyTensor], set[str]]:
+    """The tensors by the model's names, and the names that these adapters must supply."""
+    tensors, covers, prefix = {}, set(), peft.key_prefix(model)
+    for subfolder, adapter in peft.adapter_folders(model).items():
+        file = folder / subfolder / peft.ADAPTER_WEIGHTS
+        if not subfolder or (with_subfolders and file.is_file()):
+            names, stored = peft.loadable_keys(model, adapter), TensorReader([file]).lazy_tensors()
+            if "prompt_embeddings" in stored.keys() - names.keys():
+                raise CheckpointError(
+                    f"{file} holds the prompt encoder's output, and not its weights. Load the run's folder instead."
+                )
+            tensors |= {names.get(key, key.removeprefix(prefix)): tensor for key, tensor in stored.items()}
+            covers |= set(names.values())
+    return tensors, covers

@@ -12,9 +12,12 @@ from accel_trainer import distributed
 from accel_trainer.checkpoint.codec import decode
 from accel_trainer.checkpoint.manifest import check_files, read_manifest
 from accel_trainer.checkpoint.names import some_of
+from accel_trainer.checkpoint.shards import is_sharded, read_like
 from accel_trainer.checkpoint.store import read_state
+from accel_trainer.checkpoint.strides import with_strides
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.export_tensors import LazyTensor
 
 logger = distributed.main_logger(__name__)
 
@@ -47,18 +50,22 @@ class StoredCheckpoint:
             )
         return self.objects[name]
 
-    def averages(self) -> dict[str, str]:
-        """For each name of the model that the "ema" object covers, that tensor's name there. Tied names share one."""
+    def averages(self) -> dict[str, LazyTensor]:
+        """The parameters and buffers of the "ema" object, by their names in the model. Tied names share one."""
         ema, model = self.objects.get("ema"), self.model().entry
         if ema is None:
             return {}
-        names = {name: name for name in (*model["state"], *model["frozen"]) if name in ema.tensors.shapes}
+        trees = ema.entry["state"]
+        if isinstance(trees, dict) and trees.keys() & {"$ordered", "$dict"}:
+            trees = {key: tree for key, tree in next(iter(trees.values())) if isinstance(key, str)}
+        names = [name for name in model["state"] if isinstance(trees, dict) and name in trees]
+        found = {name: tensor for name in names if (tensor := ema.lazy_tensor(trees[name])) is not None}
         for alias, name in model["tied"].items():
-            if name in names or alias in names:
-                names[name] = names[alias] = names.get(name) or names[alias]
-        if not names:
+            if name in found or alias in found:
+                found[name] = found[alias] = found.get(name) or found[alias]
+        if not found:
             logger.warning("%s has none of the model's names, so the plain weights are used", ema)
-        return names
+        return found
 
     def files(self, pattern: str) -> list[Path]:
         """Only files that the manifest lists are ever opened."""
@@ -81,11 +88,21 @@ class StoredObject:
         stem = re.escape(tensor_file_name(self.name).removesuffix(".safetensors"))
         return TensorReader(self._checkpoint.files(rf"{stem}(\.shard-[0-9]+)?\.safetensors"))
 
+    def lazy_tensor(self, tree: Any) -> LazyTensor | None:
+        """None if the stored value is not a tensor."""
+        if isinstance(tree, dict) and (key := tree.get("$tensor", tree.get("$device_tensor"))) in self.tensors.shapes:
+            return self.tensors.lazy_tensor(key)
+        value = self.decode(tree, to_device=False)
+        return LazyTensor.of(value.to_dense()) if isinstance(value, torch.Tensor) else None
+
     def decode(self, tree: Any, like: Any = None, *, to_device: bool = True) -> Any:
         """Tensors come back sharded as their counterparts in `like`, and on the device if they were on one."""
+        strides = self.entry.get("strides", {})
 
         def read(key: str, counterpart: Any, was_on_device: bool) -> torch.Tensor:
-            tensor = self.tensors.read(key, counterpart)
+            tensor = read_like(self.tensors.lazy_tensor(key), counterpart)
+            if key in strides and not is_sharded(tensor):
+                tensor = with_strides(tensor, strides[key])
             if to_device and isinstance(counterpart, torch.Tensor) and counterpart.shape == tensor.shape:
                 return tensor.to(counterpart.device)
             return tensor.to(distributed.device()) if to_device and was_on_device else tensor

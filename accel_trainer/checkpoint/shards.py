@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.export_tensors import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,10 @@ class Box:
     offset: tuple[int, ...]
     size: tuple[int, ...]
     first_replica: bool = True  # among the processes that hold this same box
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
 
 
 def is_sharded(value: Any) -> bool:
@@ -47,6 +52,13 @@ def from_local_part(part: torch.Tensor, like: Any) -> torch.Tensor:
 
     part = part.to(like.device)
     return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def read_like(tensor: LazyTensor, like: Any) -> torch.Tensor:
+    """Only this process's shard if `like` is sharded and of the same shape, and else the whole tensor."""
+    if is_sharded(like) and like.shape == tensor.shape:
+        return from_local_part(tensor.read(local_box(like).slices), like)
+    return tensor.read(())
 
 
 def replicated(whole: torch.Tensor, beside: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ def checkpoints_by_step(folder: str | os.PathLike[str]) -> dict[int, Path]:
 
 
 def list_checkpoints(folder: str | os.PathLike[str]) -> list[Path]:
-    """The checkpoints in `folder`, oldest first, whether whole or damaged."""
+    """The checkpoints in `folder`, oldest first, whether intact or damaged."""
     return list(checkpoints_by_step(folder).values())
 
 
@@ -44,7 +45,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def verify(path: str | os.PathLike[str]) -> list[str]:
-    """What is wrong with a checkpoint: nothing, if it is whole. A newer format is an error, not damage."""
+    """What is wrong with a checkpoint: nothing, if it is intact. A newer format is an error, not damage."""
     try:
         check_files(Path(path), read_manifest(Path(path)))
     except DamagedError as damage:
@@ -72,7 +73,7 @@ def checkpoints_folder(source: Path) -> Path:
 
 
 def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> Path:
-    """The "best", the "latest" whole, or step N's checkpoint of a run. A checkpoint's own folder selects itself."""
+    """The "best", the "latest" intact, or step N's checkpoint of a run. A checkpoint's own folder selects itself."""
     source = Path(source)
     if not source.is_dir():
         raise CheckpointError(f"there is no folder {source}. Give the folder of a run or of a checkpoint.")
@@ -83,7 +84,7 @@ def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> 
         return source
     folder = checkpoints_folder(source)
     if step is None:
-        return _best(folder) if checkpoint == "best" else newest_intact(folder)[0]
+        return _best(folder) if checkpoint == "best" else newest_intact(folder)
     found = checkpoints_by_step(folder)
     if step not in found:
         steps = ", ".join(map(str, found)) or "none"
@@ -91,16 +92,24 @@ def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> 
     return found[step]
 
 
-def newest_intact(folder: Path) -> tuple[Path, list[Path]]:
-    """The newest checkpoint that passes verification, and the damaged ones after it."""
+def newest_intact(folder: Path) -> Path:
+    path, damaged = last_intact(folder, list_checkpoints(folder), verify)
+    warn_of_fallback(path, damaged)
+    return path
+
+
+def warn_of_fallback(path: Path, damaged: dict[Path, str]) -> None:
+    for skipped, reason in damaged.items():
+        logger.warning("%s is damaged (%s); falling back to %s", skipped, reason, path.name)
+
+
+def last_intact(folder: Path, paths: list[Path], check: Callable[[Path], list[str]]) -> tuple[Path, dict[Path, str]]:
+    """The last of the folder's `paths` that passes `check`, and what is wrong with each one after it."""
     damaged: dict[Path, str] = {}
-    for path in reversed(list_checkpoints(folder)):
-        if problems := verify(path):
-            damaged[path] = "; ".join(problems)
-            continue
-        for skipped, reason in damaged.items():
-            logger.warning("%s is damaged (%s); falling back to %s", skipped, reason, path.name)
-        return path, list(damaged)
+    for path in reversed(paths):
+        if not (problems := check(path)):
+            return path, damaged
+        damaged[path] = "; ".join(problems)
     if not damaged:
         raise CheckpointError(f"there is no checkpoint in {folder}. Check the path, or train until one is saved.")
     details = "".join(f"\n  {path.name}: {reason}" for path, reason in damaged.items())
@@ -114,7 +123,7 @@ def newest_best_metric(paths: list[Path]) -> BestMetric | None:
         try:
             return BestMetric.from_json(read_state(path)["standings"])
         except DamagedError as damage:
-            logger.warning("%s is damaged (%s); passing over it", path, "; ".join(damage.problems))
+            logger.warning("%s is damaged (%s); skipping it", path, "; ".join(damage.problems))
     return None
 
 
@@ -123,7 +132,7 @@ def _best(folder: Path) -> Path:
     best = newest_best_metric(list(found.values())) or BestMetric()
     ranked = best.ranked(found)
     if not ranked:
-        latest, _ = newest_intact(folder)
+        latest = newest_intact(folder)
         logger.warning("%s has no best checkpoint, as none of them was evaluated; using %s", folder, latest.name)
         return latest
     if ranked[0] != best.best_step:

@@ -57,6 +57,9 @@ class SupervisedCheckpoints(Checkpoints):
             save.log_error()
             self._forget(save)
 
+    def _store_late_metric(self, step: int) -> None:
+        """The Trainer saves a step again instead, since its own state also says whether the step was evaluated."""
+
     def _rotate(self, step: int, path: Path, best: BestMetric) -> None:
         if self.on_written is not None:
             self.on_written(path)

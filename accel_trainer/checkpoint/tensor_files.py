@@ -5,16 +5,22 @@ import itertools
 import json
 import math
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from accel_trainer.checkpoint.manifest import Entry
-from accel_trainer.checkpoint.shards import Box, from_local_part, is_sharded, local_box
+from accel_trainer.checkpoint.manifest import BLOCK_BYTES, Entry
+from accel_trainer.checkpoint.shards import Box
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.export_tensors import Index, LazyTensor
+from accel_trainer.watchdog import heartbeat
 
 DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -26,6 +32,13 @@ DTYPE_CODES = {
     **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()} | {
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_MAX_OPEN_FILES = 32  # for each reader; a checkpoint of hundreds of processes would pass the usual limit of 1,024
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
@@ -38,75 +51,130 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
             size += len(chunk)
             rest = memoryview(chunk)
             while rest:
-                rest = rest[file.write(rest) :]
+                rest = rest[file.write(rest[:BLOCK_BYTES]) :]
+                heartbeat()
+            del chunk, rest  # the next may be computed on demand, and need not share the memory with this one
         os.fsync(file.fileno())
     return {"size": size, "sha256": digest.hexdigest()}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Entry:
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | LazyTensor], metadata: Mapping[str, str]) -> Entry:
     """Write a safetensors file, one tensor at a time.
 
     The library's `save_file` would break the bound on memory: it brings all of a file's tensors to the host at once,
     and tied ones would have to be cloned. It also ignores the umask, orders the metadata at random (`store.is_ours`
-    reads the first bytes), and would leave the checksum to a second pass. All reading is the library's.
+    reads the first bytes), and would leave the checksum to a second pass.
     """
-    widest_first = sorted(tensors, key=lambda key: -tensors[key].element_size())  # keeps every tensor aligned
+    widest_first = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # keeps every tensor aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for key in widest_first:
         tensor = tensors[key]
-        start, end = end, end + tensor.numel() * tensor.element_size()
-        header[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[key] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    data = (_raw_bytes(tensors[key]) for key in widest_first if tensors[key].numel())
+    data = (_raw_bytes(tensors[key]) for key in widest_first if math.prod(tensors[key].shape))
     return write_file(path, itertools.chain([len(text).to_bytes(8, "little"), text], data))
 
 
-def _raw_bytes(tensor: torch.Tensor) -> memoryview:
+def _raw_bytes(tensor: torch.Tensor | LazyTensor) -> memoryview:
+    if isinstance(tensor, LazyTensor):
+        tensor = tensor.read(())
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """A stored tensor, or one shard of it."""
+
+    box: Box
+    file: Path
+    start: int  # in bytes
+
+
 class TensorReader:
-    """The tensors of some safetensors files. Shards are put together, or cut anew, as each read needs."""
+    """The tensors of some safetensors files. Shards are put together, or split anew, as each read needs.
+
+    The library checks each header, but the data is read with plain reads. Pages of a memory map would count towards
+    the process's memory until the file is closed, so that reading a model piece by piece would cost its whole size.
+    """
 
     def __init__(self, files: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[tuple[Box, Any]]] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._pieces: dict[str, list[_Piece]] = {}
+        self._open: dict[Path, BinaryIO] = {}  # an open file stays readable if rotation deletes it
+        weakref.finalize(self, _close_all, self._open)
         for file in files:
             try:
                 self._index(file)
             except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
                 raise CheckpointError(f"{file} is not a readable safetensors file: {error}") from error
         for key, pieces in self._pieces.items():
-            if not _cover_exactly([box for box, _ in pieces], self.shapes[key]):
+            if not _cover_exactly([piece.box for piece in pieces], self.shapes[key]):
                 raise CheckpointError(f"the stored parts of {key} do not make up the tensor. Load the whole folder.")
 
     def _index(self, file: Path) -> None:
-        handle = safe_open(file, framework="pt", device="cpu")
-        shards = json.loads((handle.metadata() or {}).get("shards", "{}"))
-        for key in handle.offset_keys():
-            size = tuple(handle.get_slice(key).get_shape())
+        with safe_open(file, framework="pt", device="cpu", backend="pread") as handle:
+            shards, keys = json.loads((handle.metadata() or {}).get("shards", "{}")), handle.offset_keys()
+        if len(self._open) < _MAX_OPEN_FILES:
+            self._open[file] = file.open("rb")
+        with self._stream(file) as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length))
+        for key in keys:
+            size, dtype = tuple(header[key]["shape"]), _DTYPES[header[key]["dtype"]]
+            if self._dtypes.setdefault(key, dtype) != dtype:
+                raise ValueError(f"the parts of {key} differ in dtype")
             place = shards.get(key, {"shape": size, "offset": [0] * len(size)})
             self.shapes[key] = tuple(map(int, place["shape"]))
-            self._pieces.setdefault(key, []).append((Box(tuple(map(int, place["offset"])), size), handle))
+            box = Box(tuple(map(int, place["offset"])), size)
+            self._pieces.setdefault(key, []).append(_Piece(box, file, 8 + length + header[key]["data_offsets"][0]))
 
-    def read(self, key: str, like: Any = None) -> torch.Tensor:
-        """A tensor with memory of its own: sharded as `like` if that is sharded and as large, else whole."""
+    def lazy_tensor(self, key: str) -> LazyTensor:
+        return LazyTensor(self.shapes[key], self._dtypes[key], partial(self._read, key))
+
+    def lazy_tensors(self) -> dict[str, LazyTensor]:
+        return {key: self.lazy_tensor(key) for key in self.shapes}
+
+    def _stream(self, file: Path) -> AbstractContextManager[BinaryIO]:
+        return nullcontext(self._open[file]) if file in self._open else file.open("rb")
+
+    def _read(self, key: str, index: Index) -> torch.Tensor:
         shape = self.shapes[key]
-        if is_sharded(like) and like.shape == shape:
-            return from_local_part(self._read_box(key, local_box(like)), like)
-        return self._read_box(key, Box((0,) * len(shape), shape))
-
-    def _read_box(self, key: str, wanted: Box) -> torch.Tensor:
-        pieces = self._pieces[key]
-        result = torch.empty(wanted.size, dtype=pieces[0][1].get_tensor(key).dtype, device="cpu")
-        for box, handle in pieces:
-            if shared := _overlap(box, wanted):
-                # The file is memory-mapped, so only the rows that are copied are read.
-                result[_within(wanted, shared)] = handle.get_tensor(key)[_within(box, shared)]
+        spans = [part.indices(size)[:2] for part, size in zip(index or [slice(None)] * len(shape), shape, strict=True)]
+        wanted = Box(tuple(start for start, _ in spans), tuple(stop - start for start, stop in spans))
+        result = torch.empty(wanted.size, dtype=self._dtypes[key], device="cpu")
+        for piece in self._pieces[key]:
+            if shared := _overlap(piece.box, wanted):
+                try:
+                    with self._stream(piece.file) as stream:
+                        _read_piece(stream, piece, _within(piece.box, shared), result[_within(wanted, shared)])
+                except OSError as error:
+                    raise CheckpointError(f"cannot read {piece.file}: {error}. Check the file and its disk.") from error
         return result
+
+
+def _read_piece(stream: BinaryIO, piece: _Piece, part: Index, target: torch.Tensor) -> None:
+    """Fill `target` with that part of the piece. Only the rows that it spans are read, a block at a time."""
+    target, row_shape = torch.atleast_1d(target), piece.box.size[1:]
+    row_bytes = math.prod(row_shape) * target.element_size()
+    stream.seek(piece.start + (part[0].start if part else 0) * row_bytes)
+    for block in target.split(max(BLOCK_BYTES // row_bytes, 1)):
+        is_direct = block.shape[1:] == row_shape and block.is_contiguous()
+        rows = block if is_direct else torch.empty((len(block), *row_shape), dtype=block.dtype, device="cpu")
+        if stream.readinto(_raw_bytes(rows)) != len(block) * row_bytes:  # type: ignore[attr-defined]
+            raise OSError("the file has become shorter")
+        if not is_direct:
+            block.copy_(rows[(slice(None), *part[1:])])
+        heartbeat()
+
+
+def _close_all(files: dict[Path, BinaryIO]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def _spans(box: Box) -> Iterator[tuple[int, int]]:

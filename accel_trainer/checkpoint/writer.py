@@ -1,7 +1,8 @@
 """One save, from a snapshot to a whole checkpoint on disk.
 
-It runs beside training, whose collectives it must not get between. So in a sharded save the other processes report
-to the main one through the draft folder: each leaves a receipt with its checksums, or with its error.
+It runs on a thread while training goes on, and a collective there could interleave with the step's. So in a sharded
+save the other processes report to the main one through the draft folder: each leaves a receipt with its checksums, or
+with its error.
 """
 
 import json
@@ -23,12 +24,17 @@ from accel_trainer.checkpoint.objects import TensorFile
 from accel_trainer.checkpoint.tensor_files import write_file, write_tensors
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import write_atomically
+from accel_trainer.watchdog import heartbeat
 
 logger = logging.getLogger(__name__)
 
 # How long a draft may stop growing before a process that left no receipt is taken for dead.
 _STALL_SECONDS = 900.0
 _STALL_SECONDS_AT_EXIT = 5.0
+
+
+def render_state(state: dict[str, Any]) -> str:
+    return json.dumps(state, indent=1, allow_nan=False)
 
 
 @dataclass
@@ -81,7 +87,7 @@ class Save:
             self.draft.mkdir(parents=True, exist_ok=True)
             folder.clean_up(self.path.parent, spare=self.draft)
             files = self._write_share()
-            texts = {**self.texts, STATE: json.dumps(self.state, indent=1, allow_nan=False)}
+            texts = {**self.texts, STATE: render_state(self.state)}
             files |= {name: write_file(self.draft / name, [text.encode()]) for name, text in texts.items()}
             self.share_done.set()
             for rank in range(1, self.writers):
@@ -109,6 +115,7 @@ class Save:
             written = sum(file.stat().st_size for file in self.draft.glob("*.safetensors"))
             if written != size:
                 size, last_growth = written, time.monotonic()
+                heartbeat()
             exiting = self.exiting.is_set() or not threading.main_thread().is_alive()
             limit = _STALL_SECONDS_AT_EXIT if exiting else _STALL_SECONDS
             if self.abandoned.wait(0.02) or time.monotonic() - last_growth > limit:

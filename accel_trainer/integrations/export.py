@@ -1,60 +1,86 @@
-"""What a checkpoint must carry so that, without the model at hand, it exports to a `from_pretrained` folder."""
+"""What a folder must hold for `from_pretrained`. Checkpoints store this, so that they export without the model."""
 
 import copy
 import dataclasses
 import json
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
-from accel_trainer import distributed
-from accel_trainer.wrappers import bare_name, unwrap
-
-logger = distributed.main_logger(__name__)
+from accel_trainer.integrations import export_peft as peft
+from accel_trainer.integrations.export_conversion import Group, to_model_names, trace_conversion
+from accel_trainer.integrations.export_tensors import LazyTensor, bare_parameters, bare_tensors
+from accel_trainer.wrappers import unwrap
 
 CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+# Tracing a large mixture of experts takes seconds, so it is repeated only if the model's tensors change.
+_conversions: WeakKeyDictionary[nn.Module, tuple[Any, list[Group]]] = WeakKeyDictionary()
 
 
 @dataclass
 class ExportFormat:
-    texts: dict[str, str] = field(default_factory=dict)  # by file name
+    """How one model's weights become a folder. The default is a bare `model.safetensors`."""
+
+    texts: dict[str, str] = field(default_factory=dict)  # configs and custom code, by path in the folder
     omit: list[str] = field(default_factory=list)  # tied names, which from_pretrained ties again
-    adapter: dict[str, str] | None = None  # an adapter file's keys, and the model's names for them
+    conversion: list[Group] = field(default_factory=list)
+    # By subfolder: each key of the adapter's file with the model's name for it, or None for a computed file.
+    adapters: dict[str, dict[str, str] | None] = field(default_factory=dict)
+    key_prefix: str = ""  # of a base tensor in an adapter's file
+    problem: str | None = None  # why only the model's own save_pretrained can write the right folder
 
 
-def is_peft(model: Any) -> bool:
-    return hasattr(type(model), "active_peft_config")
+def is_transformers_model(model: Any) -> bool:
+    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__)
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether the model is saved as adapters: it came from `get_peft_model`, or had `add_adapter` called."""
+    return peft.is_peft_model(model) or (is_transformers_model(model) and bool(vars(model).get("peft_config")))
+
+
+def saves_itself(model: Any) -> bool:
+    """Whether the model has a `save_pretrained` that may do more than its `ExportFormat` says."""
+    if not hasattr(model, "save_pretrained"):
+        return False
+    owner = getattr(model.save_pretrained, "__module__", None)
+    if has_adapters(model):
+        return owner not in ("peft.peft_model", "transformers.modeling_utils")
+    return owner != "transformers.modeling_utils" or getattr(model, "hf_quantizer", None) is not None
 
 
 def export_format(model: Any) -> ExportFormat:
+    """Works on a sharded model, with no collective. It never fails, since a checkpoint resumes all the same."""
     model = unwrap(model)
     if not hasattr(model, "save_pretrained"):
         return ExportFormat()
     try:
-        return _describe_adapter(model) if is_peft(model) else _describe_whole(model)
-    except Exception as error:  # the checkpoint resumes all the same
-        logger.warning("checkpoints will export as bare weights unless the model is at hand: %r", error)
-        return ExportFormat()
+        if has_adapters(model):
+            return _adapter_format(model)
+        return _transformers_format(model) if is_transformers_model(model) else _custom_format(model)
+    except Exception as error:
+        return ExportFormat(problem=f"{type(error).__name__}: {error}")
 
 
-def warn_of_weights_beside_adapter(model: Any, export: ExportFormat) -> None:
-    if export.adapter is not None:
-        parameters = _parameters(model)
-        exported = {id(parameters.get(name)) for name in export.adapter.values()}
-        if others := [name for name, p in parameters.items() if p.requires_grad and id(p) not in exported]:
-            logger.warning(
-                "an exported or pushed adapter can lack what is trained beside it: %s; list those in modules_to_save",
-                ", ".join(others[:5]),
-            )
+def _adapter_format(model: Any) -> ExportFormat:
+    folders = peft.adapter_folders(model)
+    texts = {str(Path(folder, peft.ADAPTER_CONFIG)): peft.adapter_config(model, folders[folder]) for folder in folders}
+    if not peft.is_peft_model(model):
+        texts |= _generation_config(model)
+    adapters = {folder: peft.adapter_keys(model, adapter) for folder, adapter in folders.items()}
+    return ExportFormat(texts, adapters=adapters, key_prefix=peft.key_prefix(model))
 
 
-def _describe_whole(model: Any) -> ExportFormat:
+def _custom_format(model: Any) -> ExportFormat:
     config: Any = getattr(model, "_hub_mixin_config", None) or getattr(model, "config", None)
     if dataclasses.is_dataclass(config) and not isinstance(config, type) and not hasattr(config, "save_pretrained"):
         config = dataclasses.asdict(config)
@@ -62,46 +88,112 @@ def _describe_whole(model: Any) -> ExportFormat:
         return ExportFormat({CONFIG: json.dumps(config, indent=2)})
     if config is None:
         return ExportFormat()
-    if not hasattr(config, "architectures"):
-        return ExportFormat({CONFIG: _as_saved(config, CONFIG)})
-    return _describe_transformers(model, copy.deepcopy(config))
+    if hasattr(config, "architectures"):  # a wrapper around a transformers model
+        return ExportFormat({CONFIG: _config_of(model).to_json_string(), **_generation_config(model)})
+    with tempfile.TemporaryDirectory() as scratch:
+        config.save_pretrained(scratch)
+        return ExportFormat({CONFIG: Path(scratch, CONFIG).read_text(encoding="utf-8")})
 
 
-def _describe_transformers(model: Any, config: Any) -> ExportFormat:
+def _transformers_format(model: Any) -> ExportFormat:
+    config, texts = _config_of(model), _generation_config(model)
+    if getattr(model, "_auto_class", None) is not None:
+        from transformers.dynamic_module_utils import custom_object_save
+
+        with tempfile.TemporaryDirectory() as scratch:
+            custom_object_save(model, scratch, config=config)
+            if getattr(config, "_auto_class", None) is not None:
+                custom_object_save(config, scratch, config=config)
+            texts |= {file.name: file.read_text(encoding="utf-8") for file in Path(scratch).glob("*.py")}
+    texts[CONFIG] = config.to_json_string()
+    omit = [*tied_aliases(model), *never_saved(model)]
+    state = {name: tensor for name, tensor in bare_tensors(model).items() if name not in omit}
+    shapes = [(name, tensor.shape) for name, tensor in state.items()]
+    if _conversions.get(model, (None,))[0] != shapes:
+        _conversions[model] = shapes, trace_conversion(model, state)
+    return ExportFormat(texts, omit, _conversions[model][1])
+
+
+def _config_of(model: Any) -> Any:
+    config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     if hasattr(model, "dtype"):
         config.dtype = str(model.dtype).removeprefix("torch.")
-    texts = {CONFIG: config.to_json_string()}
-    if getattr(model, "generation_config", None) is not None:
-        texts[GENERATION_CONFIG] = model.generation_config.to_json_string()
-    parameters = _parameters(model)
-    ties = getattr(model, "all_tied_weights_keys", {})
-    omit = [alias for alias, name in ties.items() if alias in parameters and parameters[alias] is parameters.get(name)]
-    return ExportFormat(texts, omit)
+    return config
 
 
-def _describe_adapter(model: Any) -> ExportFormat:
-    from peft import get_peft_model_state_dict
-
-    # PEFT picks and renames the adapter's tensors. Handing it empty stand-ins shows which it picks for which name.
-    state = {bare_name(model, name): value for name, value in model.state_dict().items()}
-    stand_ins = {key: torch.empty(value.shape, device="meta") for key, value in state.items() if torch.is_tensor(value)}
-    names = {id(tensor): key for key, tensor in stand_ins.items()}
-    # "auto" would ask the Hub about the base model, and saving must not depend on the network.
-    picked = get_peft_model_state_dict(model, dict(stand_ins), model.active_adapter, save_embedding_layers=False)
-    if any(id(tensor) not in names for tensor in picked.values()):
-        raise ValueError("PEFT computes this kind of adapter's file from the live model")
-    config = copy.deepcopy(model.active_peft_config)
-    config.inference_mode = True
-    adapter = {key: names[id(tensor)] for key, tensor in picked.items()}
-    return ExportFormat({ADAPTER_CONFIG: _as_saved(config, ADAPTER_CONFIG)}, adapter=adapter)
+def _generation_config(model: Any) -> dict[str, str]:
+    config = getattr(model, "generation_config", None)
+    return {} if config is None else {GENERATION_CONFIG: config.to_json_string()}
 
 
-def _parameters(model: Any) -> dict[str, Any]:
-    return {bare_name(model, name): value for name, value in model.named_parameters(remove_duplicate=False)}
+def tied_aliases(model: Any) -> list[str]:
+    parameters, ties = bare_parameters(model), getattr(model, "all_tied_weights_keys", {})
+    return [alias for alias, name in ties.items() if alias in parameters and parameters[alias] is parameters.get(name)]
 
 
-def _as_saved(config: Any, name: str) -> str:
-    with tempfile.TemporaryDirectory() as scratch:
-        config.save_pretrained(scratch)
-        return Path(scratch, name).read_text(encoding="utf-8")
+def never_saved(model: Any) -> list[str]:
+    """Tensors that the model's class computes, and leaves out of its files."""
+    return sorted(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def with_dtype(config_text: str, dtype: torch.dtype) -> str:
+    """A config.json that names another dtype, also in the configs of its submodels."""
+
+    def replace(section: dict[str, Any]) -> dict[str, Any]:
+        is_float = "float" in str(section.get("dtype"))
+        return section | {"dtype": str(dtype).removeprefix("torch.")} if is_float else section
+
+    return json.dumps(json.loads(config_text, object_hook=replace), indent=2)
+
+
+@contextmanager
+def config_kept(model: Any) -> Iterator[None]:
+    """Undo what transformers writes into the live config as it saves."""
+    config = getattr(model, "config", None)
+    before = {key: getattr(config, key) for key in ("dtype", "architectures") if hasattr(config, key)}
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if getattr(config, key) != value:
+                setattr(config, key, value)
+
+
+def from_stored_names(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """The tensors of a `save_pretrained` folder under the model's names. With adapters, they are the base's."""
+    model = unwrap(model)
+    base = peft.base_model(model)
+    names = peft.base_names(model) if has_adapters(model) else {name: name for name in bare_tensors(model)}
+    tensors = to_model_names(base, set(names.values()), stored) if is_transformers_model(base) else dict(stored)
+    placed = {name: tensors[plain] for name, plain in names.items() if plain in tensors}
+    known = set(names.values())
+    return placed | {key: tensor for key, tensor in tensors.items() if key not in known}
+
+
+def pretrained_folder(model: Any) -> Path | None:
+    """Where the files are that `from_pretrained` read for this model or its base. The network is never asked."""
+    base = peft.base_model(unwrap(model))
+    source = vars(base).get("name_or_path")
+    if not source or not is_transformers_model(base) or getattr(base, "hf_quantizer", None) is not None:
+        return None
+    if Path(source).is_dir():
+        return Path(source)
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(source, CONFIG, revision=getattr(base.config, "_commit_hash", None))
+    except ValueError:  # a folder that is gone
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def resized_embeddings(model: Any, folder: Path) -> set[str]:
+    """The names of the token embeddings, if the vocabulary is not the size that the config in `folder` gives."""
+    base = peft.base_model(unwrap(model))
+    stored = json.loads((folder / CONFIG).read_bytes()).get("vocab_size")
+    if stored is None or stored == getattr(base.config, "vocab_size", stored):
+        return set()
+    layers = filter(None, (base.get_input_embeddings(), base.get_output_embeddings()))
+    resized = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    return {name for name, parameter in bare_parameters(unwrap(model)).items() if id(parameter) in resized}

@@ -90,10 +90,8 @@ def test_lora_exports_its_adapter(at_hand, save_frozen, caplog):
     fresh = lora()
     load_into(fresh, folder)
     assert_same(fresh(TOKENS).logits, expected)
-    assert "beside it" not in caplog.text
-    fresh.get_input_embeddings().requires_grad_(True)
-    save_one({"model": fresh}, "other")
-    assert "beside it: base_model.model.transformer.wte.weight" in caplog.text
+    assert not caplog.text
+    assert all("lora_" in key or "ln_f" in key for key in load_file(folder / "adapter_model.safetensors"))
 
 
 def test_a_prompt_is_exported_from_the_checkpoint_and_not_the_live_model():

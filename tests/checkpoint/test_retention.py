@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accel_trainer import Checkpoints
 from accel_trainer.checkpoint.retention import BestMetric, steps_to_keep
-from accel_trainer.checkpoint.store import list_checkpoints, verify
+from accel_trainer.checkpoint.store import list_checkpoints, select, verify
 from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.errors import CheckpointError, ConfigError
 from tests.checkpoint.parts import contents, save_steps, stamp_of, stamped
@@ -153,7 +153,7 @@ def test_a_neighbour_from_another_run_is_not_taken_for_the_best(caplog):
     save_steps({1: 0.7}, "other").path_of().rename(source.with_name("checkpoint-1"))
     checkpoints = Checkpoints("new")
     checkpoints.load(stamped(0), source)
-    assert checkpoints.steps == [2] and "not at hand" in caplog.text
+    assert checkpoints.steps == [2] and "not found next to" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -206,3 +206,47 @@ def test_new_settings_keep_best_and_patience_unless_the_mode_changes(caplog):
     assert "the mode was min and is now max" in caplog.text
     with pytest.raises(ConfigError, match="keep_last"):
         checkpoints.reconfigure(-2, 1, "max", 4)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_metric_recorded_after_its_save_leaves_the_same_folder(restarts):
+    metrics, settings = {1: 0.9, 2: 0.5, 3: 0.1, 4: 0.4, 5: 0.3}, {"keep_last": 1, "keep_best": 1, "patience": 5}
+    settings["random_state"] = False
+    save_steps(metrics, "before", **settings)
+    checkpoints = Checkpoints("after", **settings)
+    for step, metric in metrics.items():
+        checkpoints.save(step, stamped(step))
+        checkpoints.record(step, metric)
+        if restarts:
+            checkpoints = Checkpoints("after", **settings)
+            assert checkpoints.load(stamped(0)) == step
+            checkpoints.record(step, metric)  # the same evaluation does not count twice
+    assert (checkpoints.steps, checkpoints.best_step, checkpoints.patience_left) == ([3, 5], 3, 3)
+    assert select("after", "best").name == "checkpoint-3"
+    assert not any(map(verify, list_checkpoints("after")))
+    resumed = Checkpoints("after", **settings)
+    resumed.load(stamped(0))
+    assert (resumed.history, resumed.patience_left) == ([(1, 0.9), (2, 0.5), (3, 0.1)], 3)
+    assert sorted(contents(Path("after"))) == sorted(contents(Path("before")))
+
+
+def test_a_metric_recorded_after_a_crash_is_stored_and_deletes_nothing():
+    save_steps({1: 0.5, 2: 0.6, 3: None}, keep_last=-1)
+    evaluator = Checkpoints("run/checkpoints", keep_last=1, keep_best=1)
+    evaluator.record(evaluator.load(stamped(0)), 0.1)
+    assert (select("run", "best").name, evaluator.steps) == ("checkpoint-3", [1, 2, 3])
+
+
+def test_loading_into_a_second_model_warns_once_and_a_roll_back_or_resume_does_not(caplog):
+    objects, checkpoints = stamped(0), Checkpoints("run")
+    checkpoints.save(1, objects, 0.1)
+    checkpoints.save(2, objects, 0.2)
+    checkpoints.load({"model": objects["model"]}, "best")
+    checkpoints.save(2, objects, 0.2)
+    rebuilt = stamped(0)
+    checkpoints.load(rebuilt)
+    checkpoints.save(3, rebuilt, 0.3)
+    assert not caplog.text
+    for _ in range(2):
+        checkpoints.load({"model": objects["model"]}, "best")
+    assert caplog.text.count("load_weights") == 1

@@ -18,7 +18,7 @@ from accel_trainer import Checkpoints
 from accel_trainer.checkpoint.codec import Encoder, decode
 from accel_trainer.checkpoint.tensor_files import DTYPE_CODES
 from accel_trainer.errors import CheckpointError
-from tests.checkpoint.parts import Holder, assert_same, network, save_one, stamped, train
+from tests.checkpoint.parts import Holder, assert_same, network, rewrite, save_one, stamped, train
 
 KEYS = st.none() | st.integers() | st.sampled_from(["", "a", "a.0", "0", "$tensor", "__metadata__"]) | st.binary()
 VALUES = st.recursive(
@@ -266,3 +266,32 @@ def test_the_generator_of_every_gpu_is_restored():
     expected = draw()
     Checkpoints("run/checkpoints").load({"x": Holder()})
     assert draw() == expected
+
+
+@pytest.mark.parametrize("saved", ["channels_last", "contiguous_format", "without strides"])
+def test_optimizer_state_comes_back_in_its_parameters_memory_layout(saved):
+    def make(layout):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Conv2d(4, 2, 1)).to(memory_format=layout)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)}
+
+    def step(objects):
+        objects["optimizer"].zero_grad()
+        objects["model"](torch.linspace(-1, 1, 27).reshape(1, 3, 3, 3)).square().mean().backward()
+        objects["optimizer"].step()
+        return objects["model"].state_dict()
+
+    first, resumed = make(getattr(torch, saved, torch.channels_last)), make(torch.channels_last)
+    step(first)
+    other = Holder(torch.rand(2, 3).t())
+    path = save_one(first | {"other": other})
+    if saved == "without strides":  # as release 0.1.0 wrote it
+        state = json.loads((path / "state.json").read_text())
+        del state["objects"]["optimizer"]["strides"], state["objects"]["optimizer"]["parameter_strides"]
+        rewrite(path, "state.json", json.dumps(state).encode())
+    Checkpoints(path.parent).load(resumed | {"other": other})
+    assert other.state.stride() == (1, 3)
+    for parameter, state in resumed["optimizer"].state.items():
+        assert state["exp_avg"].stride() == state["exp_avg_sq"].stride() == parameter.stride()
+    exact = {} if saved == "contiguous_format" else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(step(resumed), step(first), **exact)
