@@ -76,9 +76,13 @@ def _is_literal(value: str) -> bool:
 
 
 def _assignments(text: str, value_form: re.Pattern[str], name_form: re.Pattern[str] = _NAME) -> Iterator[Span]:
-    for name in name_form.finditer(text):
-        if is_secret_name(name[1]) and (value := value_form.match(text, name.end())) and _is_literal(value[0]):
-            yield value.span()
+    position = 0
+    while name := name_form.search(text, position):
+        position = name.end()
+        if is_secret_name(name[1]) and (value := value_form.match(text, position)):
+            position = value.end()
+            if _is_literal(value[0]):
+                yield value.span()
 
 
 def _scrub_assignments(text: str, value_form: re.Pattern[str], name_form: re.Pattern[str] = _NAME) -> str:
