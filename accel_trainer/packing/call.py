@@ -1,11 +1,25 @@
-"""How the Trainer calls a model."""
+"""How the Trainer calls a model: as it is, without its padding, or keeping a collator's packed samples apart."""
 
-from collections.abc import Callable
+import copy
+import logging
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from accel_trainer.distributed import main_logger
+from accel_trainer.errors import DataError
+from accel_trainer.integrations.packing import BOUNDARY_ARGUMENTS, Transformer, class_name, find_transformer
+from accel_trainer.packing.batch import TokenBatch
+from accel_trainer.packing.comparison import DIFFERS, Verdicts, refusal
+from accel_trainer.packing.passes import Loss, PackedPass, Separation
+from accel_trainer.packing.probe import choose_pass
+from accel_trainer.packing.protocol import SelfPacking, find_packable_parts
 from accel_trainer.parallel.layout import Layout
+
+logger = main_logger(__name__)
+
+_SIGNS_OF_PACKED_ROWS = frozenset(("position_ids", *BOUNDARY_ARGUMENTS))
 
 
 class ModelCall:
@@ -14,7 +28,7 @@ class ModelCall:
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's whole output, in the shape of the batch that was passed."""
         return self._forward(*args, **kwargs)
 
@@ -22,7 +36,150 @@ class ModelCall:
         """An output of which only `loss`, and `weight` if it has one, may be read."""
         return self._forward(**batch)
 
+    def prepare(self, batch: Any) -> Any:
+        """The batch without the labels that this call leaves out, so that all who count its targets agree.
+
+        The batch itself is not changed, and is what comes back if it has no such labels.
+        """
+        return batch
+
+
+def can_pack(module: nn.Module) -> bool:
+    """Whether packing knows this kind of model. The start-up comparison may still refuse it."""
+    return bool(find_packable_parts(module)) or find_transformer(module) is not None
+
 
 def model_call(module: nn.Module, forward: Callable[..., Any], *, pack: bool, layout: Layout) -> ModelCall:
     """The way to call `module`, which is on its device. `forward` is the module itself or its compiled form."""
+    if pack and (parts := find_packable_parts(module)):
+        return _SelfPackingCall(SelfPacking(module, parts, Verdicts(module, layout)), forward)
+    if (transformer := find_transformer(module)) is not None:
+        return _TransformerCall(transformer, forward, pack, Verdicts(module, layout))
+    if pack:
+        raise refusal(class_name(module), "it is not a transformers model and has no `without_padding` method")
     return ModelCall(forward)
+
+
+class _SelfPackingCall(ModelCall):
+    def __init__(self, packing: SelfPacking, forward: Callable[..., Any]) -> None:
+        super().__init__(forward)
+        self._packing = packing
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._packing.run(self._forward, args, kwargs, loss_only=False)
+
+    def loss_only(self, /, **batch: Any) -> Any:
+        return self._packing.run(self._forward, (), batch, loss_only=True)
+
+
+class _TransformerCall(ModelCall):
+    def __init__(self, transformer: Transformer, forward: Callable[..., Any], pack: bool, verdicts: Verdicts) -> None:
+        super().__init__(forward)
+        self._transformer, self._pack, self._verdicts = transformer, pack, verdicts
+        self._passes: dict[frozenset[str], PackedPass | str] = {}  # by the names of a call's arguments
+        self._said: set[str] = set()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(args, kwargs, loss_only=False)
+
+    def loss_only(self, /, **batch: Any) -> Any:
+        return self._run((), batch, loss_only=True)
+
+    def prepare(self, batch: Any) -> Any:
+        if not isinstance(batch, MutableMapping) or (not self._pack and _SIGNS_OF_PACKED_ROWS.isdisjoint(batch)):
+            return batch
+        tokens = TokenBatch.read(self._transformer, batch)
+        if tokens is None or not (self._pack or tokens.restarts.any()):
+            return batch
+        if labels := self._reachable_labels(tokens):
+            batch = copy.copy(batch)
+            batch.update(labels)
+        return batch
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loss_only: bool) -> Any:
+        transformer = self._transformer
+        arguments = dict(zip(transformer.positional_names, args, strict=False)) | kwargs if args else kwargs
+        if not self._pack and _SIGNS_OF_PACKED_ROWS.isdisjoint(arguments):
+            return self._forward(*args, **kwargs)
+        batch = TokenBatch.read(transformer, arguments) if len(arguments) == len(args) + len(kwargs) else None
+        way = self._choose(batch)
+        if batch is None or way is None:
+            return self._forward(*args, **kwargs)
+        labels = self._reachable_labels(batch)
+        if way.separation is Separation.MODEL_AS_CALLED:
+            return self._forward(**{**arguments, **labels, **batch.moved_positions()})
+        if loss_only and way.loss is not Loss.MODEL and batch.has_token_labels():
+            return way.mean_loss(self._forward, batch)
+        return way.outputs(self._forward, batch)
+
+    def _choose(self, batch: TokenBatch | None) -> PackedPass | None:
+        """None for a call that runs as it is."""
+        transformer = self._transformer
+        if batch is None:
+            return self._stay_padded("it has no `input_ids` with a mask and positions of shape (rows, length)")
+        if name := transformer.attends_beyond_row(batch.arguments):
+            return self._stay_padded(f"it has the argument `{name}`")
+        # Under FSDP all processes must compare together, even if this one's first row holds a single sample.
+        if not (self._pack or batch.is_collator_packed or self._verdicts.are_shared):
+            return None
+        way = self._compared(batch)
+        if not batch.is_collator_packed:
+            if not self._pack or not batch.real.any():
+                return None
+            if names := transformer.needs_padded_layout(batch.arguments):
+                return self._stay_padded(f"it has the argument `{names[0]}`")
+            if isinstance(way, PackedPass) and way.has_window and batch.has_gaps():
+                return self._stay_padded("it has padding between its tokens, which the model's sliding window counts")
+            if not batch.has("attention_mask") and batch.ends_in_padding():
+                self._say_once(logging.WARNING, _NO_MASK)
+        if isinstance(way, PackedPass):
+            return way
+        if transformer.is_wrapped and not way.startswith(DIFFERS):
+            # A module of the user's own may have its own way with packed rows, which three made-up rows cannot judge.
+            self._say_once(logging.WARNING, _UNDECIDED.format(name=transformer.name, reason=way))
+            return None
+        raise DataError(_CANNOT_SEPARATE.format(name=transformer.name, reason=way))
+
+    def _compared(self, batch: TokenBatch) -> PackedPass | str:
+        names = frozenset(name for name, value in batch.arguments.items() if value is not None)
+        if names not in self._passes:
+            way = self._passes[names] = choose_pass(self._transformer, batch, self._pack, self._verdicts)
+            if self._pack and isinstance(way, PackedPass):
+                kernel = "SDPA on each sequence" if way.varlen_dtype is None else "variable-length attention"
+                message = f"{self._transformer.name} runs without padding, with {kernel}; packed matched padded."
+                self._say_once(logging.INFO, message)
+        way = self._passes[names]
+        if self._pack and isinstance(way, str):
+            raise refusal(self._transformer.name, way)
+        return way
+
+    def _reachable_labels(self, batch: TokenBatch) -> Mapping[str, Tensor]:
+        labels = batch.reachable_labels()
+        if labels:
+            source = "another sample of their row" if batch.restarts.any() else "padding"
+            self._say_once(logging.INFO, f"Targets that would be predicted from {source} are dropped from the loss.")
+        return labels
+
+    def _stay_padded(self, reason: str) -> None:
+        if self._pack:
+            message = f"data.pack=true, but a call of {self._transformer.name} runs with its padding, because {reason}."
+            self._say_once(logging.WARNING, message)
+
+    def _say_once(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.log(level, "%s", message)
+
+
+_NO_MASK = (
+    "data.pack=true, but the batches have padding and no attention_mask, so the padding is computed like any token; "
+    "have the collator return an attention_mask."
+)
+_UNDECIDED = (
+    "The collator packs several samples into a row, and whether {name} keeps them apart could not be checked, "
+    "because {reason}. If it does not, use a padding collator."
+)
+_CANNOT_SEPARATE = (
+    "the collator packs several samples into a row (their positions restart), but {name} cannot keep them apart, "
+    "because {reason}; use a padding collator, with data.batch_tokens to keep the padding small"
+)

@@ -1,6 +1,7 @@
-"""Who attends to whom, planned once a batch on the host, and carried out with no square mask.
+"""E1's attention patterns. They are planned on the host once for each batch, and need no square mask.
 
-A pattern maps queries, keys and values of shape (rows x width, heads, head size) to an output of that shape.
+A pattern maps queries, keys and values of shape (tokens, heads, head size) to an output of that shape. The tokens are
+those of the flattened batch, with its padding or, when packing, without.
 Patterns are never compiled: the kernels are fused already, and tracing would start anew for every set of lengths.
 """
 
@@ -16,12 +17,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer.errors import DataError
+from accel_trainer.packing.host import on_host, to_device
+from accel_trainer.packing.protocol import PackingRequest
 from accel_trainer.protein.compiling import eager
 
 Pattern = Callable[[Tensor, Tensor, Tensor], Tensor]
 Lengths = Sequence[Sequence[int]]
 
-# Sequences share a padded batch while they are this share of its longest, which bounds the padding and the calls.
+# A sequence joins a padded group if it is at least this share of the group's longest. That bounds padding and calls.
 _LIKE_LENGTH = 0.75
 # Not cuDNN's, which builds a plan for each new shape, and nearly every call here has a new one.
 _CUDA_KERNELS = {
@@ -34,20 +37,35 @@ _CUDA_KERNELS = {
 @eager
 def plan_attention(sequence_ids: Tensor, lengths: Lengths) -> tuple[Pattern, Pattern]:
     """The patterns of the layers that stay within a sequence and of the global layers."""
+    _check_lengths(sequence_ids, lengths)
     rows, width = sequence_ids.shape
-    if len(lengths) != rows or any(sum(row) > width or min(row, default=0) < 1 for row in lengths):
-        raise DataError(f"sequence_lengths must hold, for each of the {rows} rows, its sequences' numbers of tokens")
     if all(len(row) == 1 for row in lengths):
         pattern = WholeRows(sequence_ids, padded=any(row[0] < width for row in lengths))
         return pattern, pattern
-    return OwnSequence(lengths, width, sequence_ids.device), OwnPrefix(lengths, width)
+    return OwnSequence(lengths, width, sequence_ids.device), OwnPrefix(lengths, [width] * rows)
+
+
+@eager
+def plan_packed_attention(sequence_ids: Tensor, lengths: Lengths, request: PackingRequest) -> tuple[Pattern, Pattern]:
+    """The same two patterns for the batch's real tokens, laid end to end."""
+    _check_lengths(sequence_ids, lengths)
+    own_sequence = eager(request.attention([length for row in lengths for length in row], sequence_ids.device).__call__)
+    if all(len(row) == 1 for row in lengths):
+        return own_sequence, own_sequence
+    return own_sequence, OwnPrefix(lengths, [sum(row) for row in lengths])
+
+
+def _check_lengths(sequence_ids: Tensor, lengths: Lengths) -> None:
+    rows, width = sequence_ids.shape
+    if len(lengths) != rows or any(sum(row) > width or min(row, default=0) < 1 for row in lengths):
+        raise DataError(f"sequence_lengths must hold, for each of the {rows} rows, its sequences' numbers of tokens")
 
 
 @eager
 def read_lengths(sequence_ids: Tensor) -> list[list[int]]:
-    """This waits for the device."""
+    """This waits for the device, unless the Trainer moved the batch there."""
     lengths = []
-    for index, ids in enumerate(sequence_ids.cpu().numpy()):
+    for index, ids in enumerate(on_host(sequence_ids).numpy()):
         real = ids[: np.count_nonzero(ids >= 0)]
         if not len(real) or real.min() < 0 or (np.diff(real) < 0).any():
             raise DataError(f"row {index}: sequence_ids must rise along the row, and have padding (-1) only at its end")
@@ -68,9 +86,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None =
 
 
 def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    # Only a copy from pinned memory is sure not to wait for the device.
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+    return to_device(torch.from_numpy(array), device)
 
 
 class WholeRows:
@@ -132,15 +148,15 @@ class OwnSequence:
 class OwnPrefix:
     """A sequence sees the part of its row that ends with it. That is a view of the keys, and needs no mask."""
 
-    def __init__(self, lengths: Lengths, width: int) -> None:
-        self.lengths, self.width = lengths, width
+    def __init__(self, lengths: Lengths, widths: list[int]) -> None:
+        self.lengths, self.widths = lengths, widths
 
     @eager
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
-        rows = (each[None].split(self.width, dim=1) for each in (query, key, value))
+        rows = (each[None].split(self.widths, dim=1) for each in (query, key, value))
         for lengths, queries, keys, values in zip(self.lengths, *rows, strict=True):
-            *sequences, padding = queries.split([*lengths, self.width - sum(lengths)], dim=1)
+            *sequences, padding = queries.split([*lengths, queries.shape[1] - sum(lengths)], dim=1)
             for sequence, end in zip(sequences, accumulate(lengths), strict=True):
                 outputs.append(_attend(sequence, keys[:, :end], values[:, :end]))
             outputs.append(torch.zeros_like(padding))

@@ -6,18 +6,24 @@ one flat list of tokens, so a batch's shape reaches them as a single number.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from accel_trainer.errors import CheckpointError, DataError
-from accel_trainer.protein.attention import Lengths, Pattern, plan_attention, read_lengths
+from accel_trainer.integrations.flops import matmul_flops
+from accel_trainer.packing.host import on_host
+from accel_trainer.packing.protocol import PackingRequest
+from accel_trainer.packing.rows import PackedRow
+from accel_trainer.protein.attention import Lengths, Pattern, plan_attention, plan_packed_attention, read_lengths
 from accel_trainer.protein.compiling import eager
 from accel_trainer.protein.model_config import ACTIVATIONS, E1Config
 from accel_trainer.protein.pretrained import find_pretrained, read_weights, write_weights
@@ -26,6 +32,8 @@ from accel_trainer.protein.tokenizer import PAD
 logger = logging.getLogger(__name__)
 
 Rotation = tuple[Tensor, Tensor]
+
+_IGNORED_LABEL = -100  # as in transformers; E1's own label for "no target" is PAD
 
 
 class E1Output(NamedTuple):
@@ -97,7 +105,7 @@ class MLP(nn.Module):
 
 
 class _Group(nn.Module):
-    """Only a level in the names of E1's parameters."""
+    """A container that exists so that the parameters get the names they have in E1's files."""
 
     def __init__(self, **children: nn.Module) -> None:
         super().__init__()
@@ -140,7 +148,58 @@ class E1Layer(nn.Module):
         return hidden + self.ffn.mlp(self.norm_attn_norm.post_attention_layernorm(hidden))
 
 
-class E1Encoder(nn.Module):
+class _Packable(nn.Module):
+    """Lets `data.pack=true` run a forward pass on the real tokens alone. Its outputs are zeros at the padding."""
+
+    _packing: PackingRequest | None = None
+
+    @contextmanager
+    def without_padding(self, request: PackingRequest) -> Iterator[None]:
+        self._packing = request
+        try:
+            yield
+        finally:
+            del self._packing
+
+
+@eager
+def _packed_row(sequence_ids: Tensor, lengths: Lengths, request: PackingRequest) -> PackedRow:
+    real = np.arange(sequence_ids.shape[1]) < np.array([sum(row) for row in lengths])[:, None]
+    request.real = torch.from_numpy(real)
+    return PackedRow(real, np.zeros_like(real), sequence_ids.device)
+
+
+@eager
+def _flatten(row: PackedRow | None, *tensors: Tensor) -> list[Tensor]:
+    """One entry for each token: of the whole batch, or of the packed row."""
+    return [each.flatten(0, 1) if row is None else row.pack(each).squeeze(0) for each in tensors]
+
+
+@eager
+def _unflatten(row: PackedRow | None, flat: Tensor, shape: torch.Size) -> Tensor:
+    return flat.unflatten(0, shape) if row is None else row.unpack(flat[None])
+
+
+@eager
+def _read_labels(labels: Tensor, classes: int) -> Tensor:
+    labels = labels.masked_fill(labels == _IGNORED_LABEL, PAD)
+    if labels.is_cpu and labels.numel() and not 0 <= labels.min() <= labels.max() < classes:
+        wrong = int(labels[(labels < 0) | (labels >= classes)][0])
+        raise DataError(
+            f"labels hold {wrong}, which is not one of the model's {classes} tokens; "
+            f"mark the places that are not targets with {PAD} or {_IGNORED_LABEL}"
+        )
+    return labels
+
+
+@eager
+def _at_targets(row: PackedRow, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    real_labels = on_host(labels).numpy().ravel()[row.index]
+    places = row.to_device(row.index[(real_labels != PAD) & (real_labels != _IGNORED_LABEL)])
+    return embeddings.flatten(0, 1).index_select(0, places), labels.flatten().index_select(0, places)
+
+
+class E1Encoder(_Packable):
     def __init__(self, config: E1Config) -> None:
         super().__init__()
         self.config = config
@@ -161,15 +220,22 @@ class E1Encoder(nn.Module):
     ) -> Tensor:
         config = self.config
         lengths = read_lengths(sequence_ids) if sequence_lengths is None else sequence_lengths
-        own_sequence, own_prefix = plan_attention(sequence_ids, lengths)
+        if self._packing is None:
+            (own_sequence, own_prefix), row = plan_attention(sequence_ids, lengths), None
+        else:
+            own_sequence, own_prefix = plan_packed_attention(sequence_ids, lengths, self._packing)
+            row = _packed_row(sequence_ids, lengths, self._packing)
         self._check_limits(lengths)
-        hidden = self.embed_tokens(input_ids.flatten()) + self.embed_seq_id(sequence_ids.flatten().clamp(min=0))
+        tokens, sequences, within_sequence, within_row = _flatten(
+            row, input_ids, sequence_ids, within_seq_position_ids, global_position_ids
+        )
+        hidden = self.embed_tokens(tokens) + self.embed_seq_id(sequences.clamp(min=0))
         size, every = hidden.shape[-1] // config.num_attention_heads, config.global_attention_every_n_layers
-        local = _rotation(within_seq_position_ids, config.rope_theta_within_seq, size, hidden), own_sequence
-        overall = _rotation(global_position_ids, config.rope_theta_global, size, hidden), own_prefix
+        local = _rotation(within_sequence, config.rope_theta_within_seq, size, hidden), own_sequence
+        overall = _rotation(within_row, config.rope_theta_global, size, hidden), own_prefix
         for number, layer in enumerate(self.layers, start=1):
             hidden = layer(hidden, *(overall if every > 0 and number % every == 0 else local))
-        return self.norm(hidden.unflatten(0, input_ids.shape))
+        return self.norm(_unflatten(row, hidden, input_ids.shape))
 
     @eager
     def _check_limits(self, lengths: Lengths) -> None:
@@ -192,7 +258,7 @@ class E1Encoder(nn.Module):
                 )  # fmt: skip
 
 
-class E1ForMaskedLM(nn.Module):
+class E1ForMaskedLM(_Packable):
     _no_split_modules: ClassVar[list[str]] = ["E1Layer"]
 
     def __init__(self, config: E1Config | None = None) -> None:
@@ -215,6 +281,10 @@ class E1ForMaskedLM(nn.Module):
         if self.config.tie_word_embeddings:
             self.mlm_head[-1].weight = self.model.embed_tokens.weight
 
+    def flops_per_token(self, mean_length: float) -> float:
+        """The forward and backward FLOPs of a token, for the logged `mfu`, as if each row were one sequence."""
+        return matmul_flops(self) + 12 * self.config.num_hidden_layers * self.config.hidden_size * mean_length
+
     def gradient_checkpointing_enable(self) -> None:
         """Keep only each layer's input and what attention needs, and compute the rest again in the backward pass."""
         self.config.gradient_checkpointing = True
@@ -236,13 +306,24 @@ class E1ForMaskedLM(nn.Module):
     ) -> E1Output:
         """With `sequence_lengths`, nothing is read back from the device.
 
+        A label of 0 or -100 marks a place that is not a target.
+
         `context` and `context_len` are ignored: they let a batch of `E1BatchPreparer` be passed whole.
         """
+        if sequence_lengths is None:
+            sequence_lengths = read_lengths(sequence_ids)
         embeddings = self.model(input_ids, within_seq_position_ids, global_position_ids, sequence_ids, sequence_lengths)
-        flat_labels = None if labels is None else labels.flatten()
-        loss, weight, logits = self._predict(embeddings.flatten(0, 1), flat_labels)
+        row, classes = None, self.config.vocab_size
+        if self._packing is not None:
+            row = _packed_row(sequence_ids, sequence_lengths, self._packing)
+            # A subclass's own `forward` may read the logits.
+            if self._packing.loss_only and labels is not None and type(self).forward is E1ForMaskedLM.forward:
+                hidden, targets = _at_targets(row, embeddings, labels)
+                return E1Output(*self._predict(hidden, _read_labels(targets, classes)), embeddings)
+        flat_labels = None if labels is None else _read_labels(_flatten(row, labels)[0], classes)
+        loss, weight, logits = self._predict(_flatten(row, embeddings)[0], flat_labels)
         # No output is a view, since changing one in place would drop the hook that FSDP2 puts on it.
-        return E1Output(loss, weight, logits.unflatten(0, input_ids.shape).clone(), embeddings)
+        return E1Output(loss, weight, _unflatten(row, logits, input_ids.shape).clone(), embeddings)
 
     def _predict(self, embeddings: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor]:
         logits = self.mlm_head(embeddings).float()

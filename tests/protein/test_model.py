@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer import AccelTrainerError
+from accel_trainer.packing import model_call
+from accel_trainer.parallel.layout import Layout
 from accel_trainer.protein import E1BatchPreparer, E1Collator, E1Config, E1ForMaskedLM, ModelConfig
 from accel_trainer.protein.attention import plan_attention, without_cudnn
 from tests.protein.samples import TINY, proteins
@@ -133,10 +135,12 @@ def test_cuda_matches_the_cpu_and_never_syncs(model, rows):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_compilations_are_bounded_as_shapes_and_lengths_vary(model):
+@pytest.mark.parametrize("pack", [False, True])
+def test_compilations_are_bounded_as_shapes_and_lengths_vary(model, pack):
     graphs, draw = [], random.Random(0)
     torch.compiler.reset()
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    compiled = packed_call(model, compiled).loss_only if pack else compiled
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for step in range(30):
             most = draw.choice([1, 5])
@@ -222,3 +226,55 @@ def test_mistakes_name_their_cause(model):
     for message, mistake in mistakes.items():
         with pytest.raises(AccelTrainerError, match=message):
             mistake()
+
+
+def test_labels_of_minus_100_are_not_targets_and_other_wrong_labels_are_named(model):
+    batch = masked(FAMILIES)
+    ignored = batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 0, -100)}
+    for output in model(**ignored), packed_call(model)(**ignored), packed_call(model).loss_only(**ignored):
+        assert output.loss.item() == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+        assert output.weight == batch["labels"].count_nonzero()
+    for label in -1, 34:
+        with pytest.raises(AccelTrainerError, match=f"labels hold {label}"):
+            model(**batch | {"labels": torch.full_like(batch["labels"], label)})
+
+
+def packed_call(model, forward=None):
+    return model_call(model, model if forward is None else forward, pack=True, layout=Layout())
+
+
+@pytest.mark.parametrize("rows", [SINGLES, FAMILIES, ["MKV"]])
+def test_packed_rows_give_the_padded_result_from_the_real_tokens_alone(model, rows):
+    batch, call, parameters = masked(rows), packed_call(model), list(model.parameters())
+    real, padded, expected = batch["sequence_ids"] >= 0, model(**batch), gradients(model, batch)
+    model.gradient_checkpointing_enable()
+    packed = call(**{key: value for key, value in batch.items() if key != "sequence_lengths"})
+    for name in "logits", "embeddings":
+        torch.testing.assert_close(getattr(packed, name)[real], getattr(padded, name)[real], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(torch.autograd.grad(packed.loss, parameters), expected, atol=1e-4, rtol=1e-4)
+    sizes = {}
+    for name, part in ("layer", model.model.layers[0]), ("head", model.mlm_head):
+        part.register_forward_hook(lambda _, inputs, output, name=name: sizes.update({name: len(output)}))
+    loss = call.loss_only(**batch).loss
+    assert sizes == {"layer": real.sum(), "head": padded.weight}
+    torch.testing.assert_close(torch.autograd.grad(loss, parameters), expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(model(**batch).logits, padded.logits)
+
+
+def test_a_module_around_e1_is_packed_unless_it_reads_the_padding(model):
+    class Pooled(torch.nn.Module):
+        def __init__(self, masks):
+            super().__init__()
+            self.e1, self.masks = model, masks
+
+        def forward(self, inputs):
+            return (self.e1(**inputs).logits * ((inputs["sequence_ids"] >= 0) | (not self.masks))[..., None]).sum(1)
+
+    batch = masked(FAMILIES)
+    torch.testing.assert_close(
+        packed_call(Pooled(True)).loss_only(inputs=batch), Pooled(True)(batch), atol=1e-3, rtol=0
+    )
+    call = packed_call(Pooled(False))
+    call(masked(["MKV"]))  # no padding yet
+    with pytest.raises(AccelTrainerError, match="cannot be used with Pooled"):
+        call(batch)

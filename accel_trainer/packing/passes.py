@@ -1,0 +1,129 @@
+"""The forward pass of a transformers model on a packed row, for all its outputs or for its loss alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from accel_trainer.integrations.packing import IGNORED_LABEL, PositionRule, Transformer, replaced_forward
+from accel_trainer.integrations.packing_attention import keep_for_backward, packed_attention
+from accel_trainer.packing.attention import AttentionShape, SequenceAttention
+from accel_trainer.packing.batch import TokenBatch
+from accel_trainer.packing.comparison import map_tensors, tensors_in
+from accel_trainer.packing.loss import LogitTransform, at_least_fp32, chunked_cross_entropy
+from accel_trainer.packing.rows import PackedRow
+
+
+class Separation(Enum):
+    """What keeps the samples of a packed row apart."""
+
+    OUR_ATTENTION = auto()
+    MODEL_WITHOUT_CACHE = auto()  # the model itself, once it has neither a cache nor an attention mask
+    MODEL_AS_CALLED = auto()  # the model itself, on the user's own arguments
+
+
+class Loss(Enum):
+    """How the loss is computed when nothing else is read."""
+
+    MODEL = auto()  # by the model, from the logits of all tokens
+    AT_TARGETS = auto()  # from the model's logits, with its output layer run only at the targets
+    CHUNKED = auto()  # inside the output layer, for a few targets at a time
+
+
+@dataclass
+class PackedPass:
+    """One way to run a model on packed rows. The start-up comparison chooses the fields."""
+
+    transformer: Transformer
+    separation: Separation
+    positions: PositionRule
+    loss: Loss = Loss.MODEL
+    classes: int = 0
+    varlen_dtype: torch.dtype | None = None
+    shapes: frozenset[AttentionShape] = frozenset()  # of the layers' attention, as last seen outside the varlen kernel
+
+    @property
+    def has_window(self) -> bool:
+        return any(max(shape.window) > 0 for shape in self.shapes)
+
+    def outputs(self, forward: Callable[..., Any], batch: TokenBatch) -> Any:
+        """Everything that the model returns, in the shape of `batch`."""
+        row, arguments = batch.pack(self.positions)
+        with self._separating(row, arguments) as keep_separating:
+            output = forward(**arguments)
+        keep_separating(tensors_in(output))
+        return map_tensors(row.unpack, output)
+
+    def mean_loss(self, forward: Callable[..., Any], batch: TokenBatch) -> dict[str, Any]:
+        """The loss, and the number of targets that it is the mean of."""
+        row, arguments = batch.pack(self.positions, with_labels=False)
+        targets = batch.targets.ravel()[row.index]
+        places = np.flatnonzero(targets != IGNORED_LABEL)
+        layer = self.transformer.output_layer
+        assert layer is not None
+        head = _OutputAtTargets(layer.forward, row.to_device(places), row.to_device(targets[places]), self)
+        with self._separating(row, arguments) as keep_separating, replaced_forward(layer, head):
+            logits = forward(**arguments | {"return_dict": True}).logits
+        if head.total is None:
+            total = functional.cross_entropy(at_least_fp32(logits.squeeze(0)), head.targets, reduction="sum")
+        else:
+            # The logits are zeros. FSDP and DDP learn from their gradient that the backward pass has begun.
+            total = head.total + logits.sum()
+        loss = total / max(len(places), 1)
+        keep_separating([loss])
+        return {"loss": loss, "weight": len(places)}
+
+    @contextmanager
+    def _separating(self, row: PackedRow, arguments: dict[str, Any]) -> Iterator[Callable[[list[Tensor]], None]]:
+        """Completes `arguments`. It yields a function that must be given the outputs, for their backward pass."""
+        transformer, device = self.transformer, arguments["position_ids"].device
+        if self.separation is Separation.MODEL_AS_CALLED:
+            yield lambda outputs: None
+            return
+        attention = None
+        if self.separation is Separation.OUR_ATTENTION:
+            attention = SequenceAttention(row.lengths, device, self.varlen_dtype)
+            # Without a mask, transformers would read the positions back from the device to look for restarts.
+            arguments["attention_mask"] = torch.ones(1, row.tokens, dtype=torch.long, device=device)
+        if arguments.get("use_cache"):
+            arguments["use_cache"] = False
+        with (
+            transformer.without_cache(),
+            transformer.embeddings_scaled_by_sequence(
+                arguments.get("input_ids"), row.sequence_numbers, len(row.lengths)
+            ),
+            nullcontext() if attention is None else packed_attention(transformer.configs, attention),
+        ):
+            yield (
+                lambda outputs: (
+                    None if attention is None else keep_for_backward(transformer.configs, attention, outputs)
+                )
+            )
+        if attention is not None and not self.shapes:
+            self.shapes = frozenset(attention.shapes_seen)
+
+
+class _OutputAtTargets:
+    """Stands in for the output layer's forward pass. With a chunked loss it sets `total` and returns no real logits."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor], places: Tensor, targets: Tensor, how: PackedPass) -> None:
+        self._forward, self._places, self.targets, self._how = forward, places, targets, how
+        self.total: Tensor | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        # The number of targets, and with it the number of chunks, differs in every batch.
+        return (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(hidden)
+
+    def _run(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.index_select(1, self._places)
+        if self._how.loss is Loss.AT_TARGETS:
+            return self._forward(hidden)
+        transform = LogitTransform(*self._how.transformer.logit_scale_and_cap())
+        self.total = chunked_cross_entropy(hidden.squeeze(0), self.targets, self._forward, self._how.classes, transform)
+        return self.total.reshape(1, 1, 1) * 0
