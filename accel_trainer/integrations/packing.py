@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from accel_trainer.integrations.losses import predicts_next_token
+
 IGNORED_LABEL = -100
 # What a packing collator may add to say where its samples start.
 BOUNDARY_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -66,14 +68,8 @@ class Transformer:
 
     @cached_property
     def shifts_labels(self) -> bool:
-        """Whether a label is predicted from the token before it. The decoders of the BART family do not shift."""
-        names = self._class_names
-        if self.model.config.is_encoder_decoder or any(
-            name.startswith(("XLM", "Flaubert", "XLNet")) and name.endswith("LMHeadModel") for name in names
-        ):
-            return False
-        is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in names)
-        return is_causal and not any(class_name(child).endswith("DecoderWrapper") for child in self.model.children())
+        """Whether a label is predicted from the token before it."""
+        return predicts_next_token(self.model)
 
     @property
     def is_language_model(self) -> bool:

@@ -1,8 +1,7 @@
 """How the Trainer calls a model: as it is, without its padding, or keeping a collator's packed samples apart."""
 
-import copy
 import logging
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,11 +35,8 @@ class ModelCall:
         """An output of which only `loss`, and `weight` if it has one, may be read."""
         return self._forward(**batch)
 
-    def prepare(self, batch: Any) -> Any:
-        """The batch without the labels that this call leaves out, so that all who count its targets agree.
-
-        The batch itself is not changed, and is what comes back if it has no such labels.
-        """
+    def as_counted(self, batch: Any) -> Any:
+        """Call it after a loss function, to count its targets: `batch` without the labels that the model dropped."""
         return batch
 
 
@@ -78,6 +74,7 @@ class _TransformerCall(ModelCall):
         self._transformer, self._pack, self._verdicts = transformer, pack, verdicts
         self._passes: dict[frozenset[str], PackedPass | str] = {}  # by the names of a call's arguments
         self._said: set[str] = set()
+        self._has_dropped_targets = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(args, kwargs, loss_only=False)
@@ -85,16 +82,10 @@ class _TransformerCall(ModelCall):
     def loss_only(self, /, **batch: Any) -> Any:
         return self._run((), batch, loss_only=True)
 
-    def prepare(self, batch: Any) -> Any:
-        if not isinstance(batch, MutableMapping) or (not self._pack and _SIGNS_OF_PACKED_ROWS.isdisjoint(batch)):
-            return batch
-        tokens = TokenBatch.read(self._transformer, batch)
-        if tokens is None or not (self._pack or tokens.restarts.any()):
-            return batch
-        if labels := self._reachable_labels(tokens):
-            batch = copy.copy(batch)
-            batch.update(labels)
-        return batch
+    def as_counted(self, batch: Any) -> Any:
+        dropped, self._has_dropped_targets = self._has_dropped_targets, False
+        tokens = TokenBatch.read(self._transformer, batch) if dropped and isinstance(batch, Mapping) else None
+        return batch if tokens is None else {**batch, **tokens.reachable_labels()}
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loss_only: bool) -> Any:
         transformer = self._transformer
@@ -156,6 +147,7 @@ class _TransformerCall(ModelCall):
     def _reachable_labels(self, batch: TokenBatch) -> Mapping[str, Tensor]:
         labels = batch.reachable_labels()
         if labels:
+            self._has_dropped_targets = True
             source = "another sample of their row" if batch.restarts.any() else "padding"
             self._say_once(logging.INFO, f"Targets that would be predicted from {source} are dropped from the loss.")
         return labels

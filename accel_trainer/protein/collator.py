@@ -62,6 +62,10 @@ class E1Collator:
             self._mask(arrays["input_ids"][index, start:], arrays["labels"][index, start:], self._generator(tokens))
         return {**{key: torch.from_numpy(array) for key, array in arrays.items()}, "sequence_lengths": lengths}
 
+    def count_tokens(self, batch: Mapping[str, Any]) -> int:
+        """The tokens of a batch without its padding, for the Trainer's token counts."""
+        return sum(map(sum, batch["sequence_lengths"]))
+
     def _row(self, sample: Any, index: int) -> Row:
         if isinstance(sample, Mapping):
             if "input_ids" in sample:

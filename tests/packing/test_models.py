@@ -110,7 +110,7 @@ def test_targets_predicted_from_padding_are_dropped_and_the_log_says_so(caplog):
     assert call.loss_only(**batch)["weight"] == sum(LENGTHS) - len(LENGTHS)
     assert_same_step(model, call.loss_only(**batch)["loss"], model(**batch | {"labels": kept}).loss)
     assert_same_step(model, call(**batch).loss, model(**batch | {"labels": kept}).loss)
-    assert torch.equal(call.prepare(batch)["labels"], kept) and torch.equal(batch["labels"], before)
+    assert torch.equal(call.as_counted(batch)["labels"], kept) and torch.equal(batch["labels"], before)
     assert caplog.text.count("predicted from padding are dropped") == 1
 
 

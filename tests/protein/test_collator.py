@@ -75,3 +75,8 @@ def test_impossible_settings(settings):
 def test_another_tokenizers_ids_are_refused():
     with pytest.raises(AccelTrainerError, match="row 0: input_ids"):
         collate([{"input_ids": [0, 20, 15, 2]}])
+
+
+def test_the_count_of_tokens_leaves_out_padding_and_removed_residues():
+    collator = E1Collator(pad_to_multiple_of=16, data_prep_config=DataPrepConfig(remove_X_tokens=True))
+    assert collator.count_tokens(collator(["MKXV,ACD", "G"])) == 7 + 7 + 5
