@@ -59,14 +59,27 @@ def stop_routing(output: Output | None = None) -> None:
 
 
 @contextmanager
+def routed_to(output: Output) -> Iterator[None]:
+    """Messages go to `output` inside this block, and afterwards to whichever run had them before."""
+    previous = next((handler.output() for handler in _logger.handlers if isinstance(handler, _RunHandler)), None)
+    if previous is output:
+        yield
+        return
+    start_routing(output)
+    try:
+        yield
+    finally:
+        stop_routing(output)
+        if previous is not None:
+            start_routing(previous)
+
+
+@contextmanager
 def early_warnings() -> Iterator[list[str]]:
     """Show the warnings of a run that has no folder yet, and collect them for its train.log."""
     output = Output(Board(), None)
     output.shown_warnings = []
-    level = _logger.level
-    start_routing(output)
-    _logger.setLevel(level)  # other messages stay as quiet as they are outside a run
-    try:
+    level = _logger.getEffectiveLevel()
+    with routed_to(output):
+        _logger.setLevel(level)  # other messages stay as quiet as they were
         yield output.shown_warnings
-    finally:
-        stop_routing(output)

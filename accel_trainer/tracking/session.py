@@ -2,8 +2,8 @@
 
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from accel_trainer.config.redaction import scrub
 from accel_trainer.tracking.formatting import format_metric, format_metrics, printable
 from accel_trainer.tracking.jsonl import MetricsFile
 from accel_trainer.tracking.parameters import Model, parameter_table
-from accel_trainer.tracking.routing import start_routing, stop_routing
+from accel_trainer.tracking.routing import routed_to, start_routing, stop_routing
 from accel_trainer.tracking.services import Service
 from accel_trainer.tracking.tracker import Tracker
 from accel_trainer.tracking.view import RUN_STATS, facts_table, summary
@@ -112,17 +112,9 @@ class RunTracking:
             details = scrub("".join(traceback.format_exception(error)).rstrip(), ())
             self._output.log_only(f"fatal error at step {self.tracker.step}:\n{details}")
 
-    @contextmanager
-    def capturing_messages(self) -> Iterator[None]:
+    def capturing_messages(self) -> AbstractContextManager[None]:
         """Send the package's log messages to train.log during a call outside `fit`, such as an export."""
-        if self._output.receives_log_messages:
-            yield
-            return
-        start_routing(self._output)
-        try:
-            yield
-        finally:
-            stop_routing(self._output)
+        return routed_to(self._output)
 
     def describe(self, model: Model, facts: Mapping[str, str]) -> None:
         if self._output.is_main:

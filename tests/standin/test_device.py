@@ -60,9 +60,7 @@ class Peeking(Regressor):
 
 @on_standin
 def test_a_tensor_left_on_the_host_and_a_stray_item_are_caught():
-    config = settings(
-        train={"max_steps": 4}, data={"batch_size": 4}, log={"every_steps": 100}, optimizer={"params": {"fused": True}}
-    )
+    config = settings(train={"max_steps": 4}, data={"batch_size": 4}, log={"every_steps": 100})
     with pytest.raises(RuntimeError, match="same device"):
         Regressor(Unregistered(), points(16), config=config).fit()
 

@@ -21,7 +21,6 @@ SIX_STEPS = {
     "train": {"max_steps": 6},
     "data": {"batch_size": 4},
     "log": {"every_steps": 5},
-    "optimizer": {"params": {"fused": True}},
 }
 ORDINARY = 3, 4
 
@@ -39,7 +38,6 @@ def main_job(folder, precision, *callbacks):
         "log.every_steps=5",
         "eval.every_steps=5",
         "schedule.warmup_steps=0",
-        "optimizer.params.fused=true",
     )
     with mock.patch("accel_trainer.protein.E1Trainer", with_callbacks):
         run_script("train.py", *small, *steps, "data.batch_tokens=128", f"precision={precision}", f"run.dir={folder}")
