@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import accel_trainer
-from accel_trainer import Checkpoints
+from accel_trainer import Checkpoints, Trainer
 from accel_trainer.checkpoint import store
 from accel_trainer.hub.download import download_run
 from accel_trainer.hub.publisher import push_run
@@ -67,3 +67,24 @@ def test_the_core_does_not_name_the_protein_model():
     package = Path(accel_trainer.__file__).parent
     files = [file for folder in ("hub", "runs", "config", "integrations") for file in (package / folder).glob("*.py")]
     assert [file.name for file in files if re.search(r"\bE1|Profluent", file.read_text())] == []
+
+
+@pytest.mark.parametrize("route", ["add_adapter", "a changed base"])
+def test_a_pushed_adapter_model_computes_what_was_trained(hub, route):
+    peft = pytest.importorskip("peft", exc_type=ImportError)
+    transformers = pytest.importorskip("transformers", exc_type=ImportError)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes)).save_pretrained("base")
+    model = transformers.LlamaForCausalLM.from_pretrained("base")
+    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    if route == "add_adapter":
+        model.add_adapter(lora)
+    else:
+        model = peft.get_peft_model(model, lora)
+        model.get_base_model().model.norm.weight.requires_grad_(True)
+    ids = torch.randint(9, (4, 5))
+    config = {"train": {"max_steps": 2}, "optimizer": {"params": {"lr": 0.1}}, "log": {"trackers": []}}
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    Trainer(model, data, config=config | {"hub": {"repo_id": REPO}}).fit()
+    loaded = load_as_the_card_says(hub, base_model=transformers.LlamaForCausalLM.from_pretrained("base"))
+    torch.testing.assert_close(loaded.eval()(ids).logits, model.eval()(ids).logits)

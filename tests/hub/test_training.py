@@ -190,9 +190,8 @@ def test_a_pipeline_runs_a_pushed_model_with_its_tokenizer(hub):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=7, **sizes))
     data = [{"input_ids": torch.tensor([2, 5 + label, 3]), "labels": label} for label in (0, 1) * 2]
-    trainer = Trainer(model, data, config=settings())
+    trainer = Trainer(model, data, config=settings(), tokenizer=tokenizer)
     trainer.fit()
-    tokenizer.save_pretrained(trainer.run_dir / "tokenizer")
     assert not cli.main(["push", str(trainer.run_dir), REPO])
     (result,) = transformers.pipeline("text-classification", model=REPO, device="cpu")("good")
     expected = model.eval()(data[0]["input_ids"][None]).logits.softmax(-1).max().item()
