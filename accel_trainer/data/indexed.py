@@ -1,29 +1,39 @@
-"""Data with a length and an index, where a position is arithmetic."""
+"""Data with a length and an index. A position in it is a batch's number in the epoch's plan."""
 
+import math
+import time
 import zlib
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from accel_trainer.data.checksums import content_checksum, legacy_checksum
 from accel_trainer.data.plan import Plan, plan_from_batches
-from accel_trainer.data.samples import announce_epoch, checksum_of, length_of, lengths_attribute
+from accel_trainer.data.samples import announce_epoch, is_in_memory, length_of, lengths_attribute
 from accel_trainer.data.source import Position, Source, StepPlan
-from accel_trainer.data.subsets import choose_subset
+from accel_trainer.data.subsets import choose_subset, spread_indices
+from accel_trainer.data.workers import map_in_workers, stopped_iteration
 from accel_trainer.errors import DataError
 from accel_trainer.seeding import derive_seed, seed_host
 from accel_trainer.watchdog import heartbeat
 
 # Past this many samples, the steps of the remaining epochs are estimated from those already planned.
 _MOST_SAMPLES_PLANNED_AHEAD = 5_000_000
+# A dataset is recognised by this many checksums, of one sample each unless samples are known to be cheap to read.
+_CHECKSUMS = 32
+_IN_MEMORY_SAMPLES_PER_CHECKSUM = 32
+_CHECKSUM_SECONDS = 3.0
 
 
 class IndexedSource(Source):
+    kind = "a dataset"
     batch_sampler: Any = None  # a DataLoader's, which then replaces the plan
     lengths: np.ndarray | None = None  # in this epoch, where they are known or needed
-    _measured: np.ndarray | None = None
+    measured: np.ndarray | None = None  # lengths that took reading the samples
 
     def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
         self.start_epoch(epoch)
@@ -53,36 +63,82 @@ class IndexedSource(Source):
     def lengths_of(self, items: list[Any]) -> list[int] | None:
         return None if self.lengths is None else self.lengths[items].tolist()
 
+    def loading_code(self) -> dict[str, Any]:
+        return super().loading_code() | {"dataset": self.data}
+
     def fetch(self, items: list[Any]) -> list[Any]:
-        if fetch_many := getattr(self.data, "__getitems__", None):
-            return fetch_many(items)
-        return [self.data[index] for index in items]
+        try:
+            if fetch_many := getattr(self.data, "__getitems__", None):
+                return fetch_many(items)
+            return [self.data[index] for index in items]
+        except StopIteration as error:
+            raise stopped_iteration("the dataset's __getitem__") from error
 
     def steps_in(self, epochs: int) -> int:
+        current = self.lengths
         self.start_epoch(0)
         varies = self.config.batch_tokens is not None
         planned = min(epochs, max(_MOST_SAMPLES_PLANNED_AHEAD // len(self.data), 1), 1000) if varies else 1
         steps = sum(len(self._epoch_plan(epoch)) for epoch in range(planned))
+        self.lengths = current
         return -(-steps * epochs // max(planned, 1))
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         if (own := super().fingerprint()) is not None:
             return own
         self.set_epoch(0)
         size = len(self.data)
-        return f"{size} samples, checksum {checksum_of(self.fetch([0, size // 2, size - 1])):08x}"
+        try:
+            return f"{size} samples, checksum {legacy_checksum(self.fetch([0, size // 2, size - 1])):08x}"
+        except Exception:
+            if not self.config.num_workers:
+                raise
+            return f"{size} samples"  # it may be readable only in a worker; if not, loading will raise
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if getattr(self.data, "fingerprint", None) is None:
+            identity |= {"samples": len(self.data), "checksums": self._checksums()}
+            self.generators.search_again()  # the collator has not run yet, and may make one when it does
+        return identity
+
+    def _checksums(self) -> list[int | None]:
+        """Of samples from all over the dataset. Slow data gives a shorter list, and stuck data does not block."""
+        size, in_memory = len(self.data), is_in_memory(self.data)
+        indices = spread_indices(size, _CHECKSUMS * (_IN_MEMORY_SAMPLES_PER_CHECKSUM if in_memory else 1))
+        groups = [indices[first::_CHECKSUMS] for first in range(min(_CHECKSUMS, size))]
+        results = (self._checksum(group) for group in groups)
+        if self.config.num_workers and not in_memory:
+            is_forked = self.worker_options.context().get_start_method() == "fork"
+            options = replace(self.worker_options, timeout=_CHECKSUM_SECONDS * (1 if is_forked else 20))
+            results = map_in_workers(self._checksum, groups, 1, options, self.data)
+        checksums: list[int | None] = []
+        deadline = math.inf
+        with closing(results), suppress(DataError):
+            for checksum in results:
+                checksums.append(checksum)
+                heartbeat()
+                if time.monotonic() > (deadline := min(deadline, time.monotonic() + _CHECKSUM_SECONDS)):
+                    break
+        return checksums
+
+    def _checksum(self, indices: list[int]) -> int | None:
+        try:
+            return content_checksum(self.generators.run(indices[0], self.fetch, indices))
+        except Exception:  # the run may never reach this sample, and raises there if it does
+            return None
 
     def start_epoch(self, epoch: int) -> None:
         if self.set_epoch(epoch):
-            self._measured = None
-        self.lengths = self._read_lengths()
+            self.measured = None
+        self.lengths = self.read_lengths()
 
-    def _read_lengths(self) -> np.ndarray | None:
+    def read_lengths(self) -> np.ndarray | None:
         lengths = lengths_attribute(self.data)
         if lengths is None and self.needs_lengths:
-            if self._measured is None:
-                self._measured = self._measure_lengths()
-            lengths = self._measured
+            if self.measured is None:
+                self.measured = self._measure_lengths()
+            lengths = self.measured
         if lengths is None:
             return None
         if np.shape(lengths) != (len(self.data),):
@@ -99,7 +155,10 @@ class IndexedSource(Source):
         lengths = np.zeros(len(self.data), np.int32)
         limit = self.max_samples if self.batch_sampler is None else None
         for index in map(int, choose_subset(len(lengths), limit)):
-            lengths[index] = length_of(self.data[index])
+            try:
+                lengths[index] = length_of(self.data[index])
+            except StopIteration as error:
+                raise stopped_iteration(f"the dataset's __getitem__({index})") from error
             heartbeat()
         return lengths
 

@@ -1,22 +1,24 @@
 """From step plans to micro-batches on the device, in this process or in workers."""
 
-import os
-import signal
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 from accel_trainer.data.plan import split_microbatches
 from accel_trainer.data.samples import rows_of
 from accel_trainer.data.source import Source, StepPlan
 from accel_trainer.data.tokens import count_tokens
 from accel_trainer.data.transfer import Transfer, map_leaves, pinned
-from accel_trainer.distributed import STOP_SIGNALS
-from accel_trainer.seeding import seed_host
+from accel_trainer.data.workers import map_in_workers, stopped_iteration
+from accel_trainer.distributed import main_logger
+
+logger = main_logger(__name__)
 
 # For each micro-batch: its seed, its items, and whether it is a dummy.
 _Task = list[tuple[int, list[Any], bool]]
@@ -48,32 +50,26 @@ class StepBatches:
         return self
 
 
-class _StepLoader(Dataset[StepBatches]):
-    """The part of loading that a worker does."""
+def _load_step(source: Source, task: _Task) -> StepBatches:
+    """The part of loading that a worker can do."""
+    step = StepBatches([], [], 0, 0)
+    for seed, items, is_dummy in task:
+        samples, batch = source.generators.run(seed, _fetch_and_collate, source, items)
+        step.batches.append(batch)
+        step.sizes.append(0 if is_dummy else len(items))
+        if not is_dummy:
+            real, padded = count_tokens(batch, samples, source.collate_fn, source.lengths_of, items)
+            step.real_tokens += real
+            step.padded_tokens += real if source.config.pack else padded
+    return step
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
 
-    def __getitem__(self, task: _Task) -> StepBatches:
-        source, step = self._source, StepBatches([], [], 0, 0)
-        for seed, items, is_dummy in task:
-            seed_host(seed)
-            samples = source.fetch(items)
-            step.batches.append(source.collate_fn(samples))
-            step.sizes.append(0 if is_dummy else len(items))
-            if not is_dummy:
-                real, padded = count_tokens(step.batches[-1], samples, source.collate_fn, source.lengths_of, items)
-                step.real_tokens += real
-                step.padded_tokens += real if source.config.pack else padded
-        return step
-
-    def start_worker(self, worker: int) -> None:
-        # Launchers signal the workers too, and a worker's death would break into the last save.
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        if self._source.worker_init_fn is not None:
-            self._source.worker_init_fn(worker)
+def _fetch_and_collate(source: Source, items: list[Any]) -> tuple[list[Any], Any]:
+    samples = source.fetch(items)
+    try:
+        return samples, source.collate_fn(samples)
+    except StopIteration as error:
+        raise stopped_iteration("the collate_fn") from error
 
 
 class Loader:
@@ -84,45 +80,53 @@ class Loader:
         self._transfer = Transfer(device)
 
     def load_one(self, source: Source, plan: StepPlan) -> StepBatches:
-        return self._on_device(_StepLoader(source)[self._task(source, plan)])
+        return self._on_device(_load_step(source, self._task(source, plan)))
 
     def load(self, source: Source, plans: Iterator[StepPlan]) -> Generator[tuple[StepPlan, StepBatches], None, None]:
         """Close the generator when leaving early, which ends the workers."""
-        if not source.config.num_workers:
-            yield from ((plan, self.load_one(source, plan)) for plan in plans)
-            return
+        while source.notices:
+            logger.log(*source.notices.pop(0))
+        try:
+            if source.config.num_workers:
+                yield from self._load_in_workers(source, plans)
+            else:
+                for plan in plans:
+                    yield plan, self.load_one(source, plan)
+        finally:
+            if not source.is_for_training:  # training keeps a stream's workers from epoch to epoch
+                source.stop_workers()
+
+    def _load_in_workers(self, source: Source, plans: Iterator[StepPlan]) -> Iterator[tuple[StepPlan, StepBatches]]:
+        # A worker copies the dataset as it starts, so a stream's first plan, which calls `set_epoch`, must come first.
+        first = list(islice(plans, 1))
         sent: deque[StepPlan] = deque()
 
         def tasks() -> Iterator[_Task]:
-            for plan in plans:
+            for plan in chain(first, plans):
                 sent.append(plan)
                 yield self._task(source, plan)
 
-        step_loader = _StepLoader(source)
-        loader = DataLoader(
-            step_loader,
-            batch_size=None,
-            sampler=tasks(),
-            num_workers=source.config.num_workers,
-            worker_init_fn=step_loader.start_worker,
-            pin_memory=self._transfer.uses_pinned_memory,
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
+        source.generators.search_again()
+        steps = map_in_workers(
+            partial(_load_step, source),
+            tasks(),
+            source.config.num_workers,
+            source.worker_options,
+            source.worker_dataset(),
+            self._transfer.uses_pinned_memory,
         )
-        steps: Any = iter(loader)
-        try:
+        with closing(steps):
             for step in steps:
                 yield sent.popleft(), self._on_device(step)
-        finally:
-            # A traceback can keep the iterator alive, and at exit workers that ignore SIGTERM would be waited for.
-            steps._shutdown_workers()
 
     def _task(self, source: Source, plan: StepPlan) -> _Task:
         rank, ranks = source.layout.data_rank, source.layout.data_size
         max_tokens = source.config.micro_batch_tokens
+        if max_tokens is None and self.max_rows is None and plan.items:
+            return [(plan.seed + rank, plan.items[:], False)]
+        microbatches = split_microbatches(plan.rank_lengths, rank, self.max_rows, max_tokens, source.cost)
         task: _Task = []
-        for number, rows in enumerate(
-            split_microbatches(plan.rank_lengths, rank, self.max_rows, max_tokens, source.cost)
-        ):
+        for number, rows in enumerate(microbatches):
             items = plan.items[rows.start : rows.stop] if rows else [plan.dummy_item]
             task.append((plan.seed + number * ranks + rank, items, not rows))
         return task

@@ -1,13 +1,12 @@
 """What the trainer reads from the user's samples, datasets and collators."""
 
 import inspect
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from accel_trainer.errors import DataError
 
@@ -37,6 +36,18 @@ def _collate_field(values: list[Any], name: str) -> Any:
 
 def _holds_numbers(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, int | float) or _holds_numbers(item) for item in value)
+
+
+def is_indexed(data: Any) -> bool:
+    """A dataset with a length and an index, as opposed to a stream."""
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether reading a sample is known to be quick, and to run none of the user's code."""
+    if type(dataset) in (Subset, ConcatDataset):
+        return all(map(is_in_memory, _parts(dataset)))
+    return type(dataset) in (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
 
 
 def length_of(sample: Any) -> int:
@@ -73,25 +84,6 @@ def _parts(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         return [dataset.dataset]
     return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
-
-
-def checksum_of(sample: Any, running: int = 0) -> int:
-    """A checksum of a sample's content, to notice changed data. Objects of unknown kinds do not count."""
-    if isinstance(sample, Mapping):
-        sample = list(sample.values())
-    if isinstance(sample, torch.Tensor) and sample.layout == torch.strided:
-        sample = sample.detach().cpu().flatten()[:4096].tolist()
-    if isinstance(sample, np.ndarray | np.generic):
-        sample = sample.flat[:4096].tolist()
-    if isinstance(sample, list | tuple):
-        if sample and isinstance(sample[0], int | float) and isinstance(sample[-1], int | float):
-            sample = str([item for item in sample[:64] if isinstance(item, int | float)])
-        else:
-            for item in sample:
-                running = checksum_of(item, running)
-    if isinstance(sample, str | bytes | int | float):
-        running = zlib.crc32(repr(sample).encode(), running)
-    return running
 
 
 def rows_of(batch: Any) -> int:

@@ -1,150 +1,262 @@
 """Data that can only be read from front to back.
 
-A stream is read in chunks: one batch's samples, or with a token budget a pool in which like lengths are grouped.
-A position is a chunk's number, the stream's state before that chunk, and how many of its batches are done.
+A position is a chunk's bookmark (see `chunks`), and under "batch" how much of that chunk is done: a number of batches,
+or of samples where batches are filled across chunks.
 """
 
-import logging
-from collections.abc import Iterator
-from copy import deepcopy
-from dataclasses import dataclass
-from itertools import chain, count, islice
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, count
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from accel_trainer.data.plan import assign_to_ranks
-from accel_trainer.data.samples import checksum_of, length_of
-from accel_trainer.data.source import Position, Source, StepPlan
+from accel_trainer.config.schema import DataConfig
+from accel_trainer.data.checksums import content_checksum
+from accel_trainer.data.chunks import Chunk, ChunkSize, EpochEnd, Reader, StreamReader
+from accel_trainer.data.plan import FilledInOrder, assign_to_ranks
+from accel_trainer.data.samples import announce_epoch, length_of
+from accel_trainer.data.source import Collator, Position, Source, StepPlan
+from accel_trainer.data.stream_workers import WORKERS_CHANGED, StreamJob, WorkerReader
 from accel_trainer.data.subsets import sample_stream
 from accel_trainer.errors import DataError
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host
 
-logger = logging.getLogger(__name__)
+# With a token budget, similar lengths are grouped within a pool of this many budgets.
+_BUDGETS_IN_A_POOL = 64
 
-_BATCHES_IN_A_POOL = 64
 
-
-@dataclass
-class _Chunk:
-    number: int
-    state_before: Any
-    samples: list[Any]
-
-    def checksum(self) -> int:
-        return checksum_of(self.samples[0])
+class Batch(NamedTuple):
+    items: list[Any]
+    order_keys: list[Any]
+    lengths: list[int] | None
+    position: Position
 
 
 class StreamSource(Source):
     """Every process reads the whole stream, forms the same global batches and keeps its share of each."""
 
-    _readers = 1  # how many streams make up a global batch
-    _subset: list[Any] | None = None
+    kind = "a stream"
+
+    def __init__(self, data: Any, collate_fn: Collator, config: DataConfig, seed: int, layout: Layout) -> None:
+        super().__init__(data, collate_fn, config, seed, layout)
+        self._streams = Layout()  # the processes that each have a stream of their own
+        self._reader: Reader | None = None
+        self._carried: dict[str, Any] = {}  # from the previous epoch; "end" is the reader's
+        self._carried_on: dict[str, Any] = {}  # for the next one, once reading ahead has reached this one's end
+        # A generator cannot give a sample again, so the chunks from the position on are kept for a second `fit`.
+        self._unfinished: deque[Chunk] = deque()
+        self._unread: Iterator[Chunk] | None = None
+        self._taken_over: Iterator[Chunk] | None = None
 
     def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
         batches = self._batches(epoch, position)
-        first = list(islice(batches, 1))
-        if not self.layout.all_equal([after["checksum"] for *_, after in first]):
+        for number in count(1):
+            batch = next(batches, None)
+            if self.layout.data_size > 1 and number.bit_count() == 1:  # at 1, 2, 4, ..., which costs little
+                self._require_same_on_all(batch)
+            if batch is None:
+                return
+            seed = derive_seed(self.seed, "load", epoch, batch.position["chunk"], batch.position["batch"])
+            yield self._plan_step(batch.items, batch.order_keys, batch.lengths, seed, batch.position)
+
+    def _require_same_on_all(self, batch: Batch | None) -> None:
+        if not self.layout.all_equal(batch and content_checksum(batch.items)):
             raise DataError(
                 "the stream gives each process other samples. If each has its own share, set "
                 "data.split_by_process=true; otherwise seed the stream alike on all"
             )
-        for samples, places, lengths, after in chain(first, batches):
-            seed = derive_seed(self.seed, "load", epoch, after["chunk"], after["batch"])
-            yield self._plan_step(samples, places, lengths, seed, after)
 
-    def _batches(
-        self, epoch: int, position: Position | None
-    ) -> Iterator[tuple[list[Any], list[Any], list[int] | None, Position]]:
-        self.set_epoch(epoch)
-        if self.max_samples is not None and self._subset is None:
-            self._subset = sample_stream(self.data, self.max_samples, self.layout if self._readers > 1 else Layout())
-        for chunk in self._chunks(epoch, 0) if position is None else self._chunks_from(epoch, position):
-            lengths = np.array([length_of(sample) for sample in chunk.samples]) if self.needs_lengths else None
-            batches = [list(range(len(chunk.samples)))]
-            if self.config.batch_tokens is not None:
-                plan = self._planner(self._readers).plan(
-                    len(chunk.samples), lengths, self._plan_seed(epoch, chunk.number)
-                )
+    def _batches(self, epoch: int, position: Position | None) -> Iterator[Batch]:
+        chunks = self._chunks(epoch, position)
+        planner = self._planner(self._streams.data_size)
+        if isinstance(planner, FilledInOrder):
+            yield from self._filled_batches(chunks, planner.budget, position)
+            return
+        for chunk in chunks:
+            samples, done = chunk.samples, _done_in(chunk, position)
+            lengths = np.array([self._length(sample) for sample in samples]) if self.needs_lengths else None
+            if self.config.batch_tokens is None:
+                batches = [list(range(len(samples)))]
+            else:
+                plan = planner.plan(len(samples), lengths, self._plan_seed(epoch, chunk.number))
                 batches = [plan[batch] for batch in range(len(plan))]
-            done = position["batch"] if position is not None and position["chunk"] == chunk.number else 0
-            origin = {"chunk": chunk.number, "state": chunk.state_before, "checksum": chunk.checksum()}
-            for number, batch in enumerate(batches[done:], start=done + 1):
-                samples, places = [chunk.samples[i] for i in batch], [(chunk.number, i) for i in batch]
-                yield (
-                    samples,
-                    places,
-                    None if lengths is None else self._budgeted(lengths[batch]),
-                    {**origin, "batch": number},
-                )
+            for number, rows in enumerate(batches[done:], start=done + 1):
+                known = None if lengths is None else self._budgeted(lengths[rows])
+                keys = [(chunk.number, row) for row in rows]
+                yield Batch([samples[row] for row in rows], keys, known, {**chunk.bookmark, "batch": number})
 
-    def _chunks(self, epoch: int, first: int) -> Iterator[_Chunk]:
-        seed_host(derive_seed(self.seed, "stream", epoch))
-        samples = iter(self.data if self._subset is None else self._subset)
-        for number in count(first):
-            state = self._state() if number > first else None
-            seed_host(derive_seed(self.seed, "stream", epoch, number))
-            if not (read := self._read(samples)):
-                return
-            yield _Chunk(number, state, read)
+    def _filled_batches(self, chunks: Iterator[Chunk], budget: int, position: Position | None) -> Iterator[Batch]:
+        """A batch takes samples until the next would exceed the budget, so it may span chunks."""
+        taken: list[tuple[Chunk, int, int]] = []  # each sample's chunk, row and length
+        tokens = 0
+        for chunk in chunks:
+            for row in range(_done_in(chunk, position), len(chunk.samples)):
+                length = self._length(chunk.samples[row])
+                if taken and tokens + max(length, 1) > budget:
+                    yield _batch_of(taken)
+                    taken, tokens = [], 0
+                taken.append((chunk, row, length))
+                tokens += max(length, 1)
+        if taken:
+            yield _batch_of(taken)
 
-    def _read(self, samples: Iterator[Any]) -> list[Any]:
-        if self.config.batch_tokens is None:
-            size = (self.batch_size + self._readers - 1 - self.layout.data_rank % self._readers) // self._readers
-            batch = list(islice(samples, size))
-            return [] if self.config.drop_last and len(batch) < size else batch
-        pool, room = [], _BATCHES_IN_A_POOL * self.config.batch_tokens // self._readers
-        for sample in samples:
-            pool.append(sample)
-            if (room := room - max(length_of(sample), 1)) <= 0:
-                break
-        return pool
+    def _length(self, item: Any) -> int:
+        return length_of(item)
 
-    def _state(self) -> Any:
-        resumable = hasattr(self.data, "state_dict") and hasattr(self.data, "load_state_dict")
-        return deepcopy(self.data.state_dict()) if resumable else None
+    def _chunks(self, epoch: int, position: Position | None) -> Iterator[Chunk]:
+        if self._reader is None:
+            self._reader = self._open_reader()
+        if self._taken_over is None:
+            chunks = self._reader.read(epoch, position, self._own_end())
+        else:
+            chunks, self._taken_over = self._taken_over, None
+            self.restore_epoch(epoch)
+        if not self.is_for_training:
+            yield from chunks
+            return
+        self._unread, self._unfinished = chunks, deque()
+        try:
+            for chunk in chunks:
+                self._unfinished.append(chunk)
+                yield chunk
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._unread = None  # a generator that has raised looks exhausted
+            raise
+        self._carried_on = {"end": self._reader.end}
 
-    def _chunks_from(self, epoch: int, position: Position) -> Iterator[_Chunk]:
-        """The chunks from the position's own onward: by the stream's state if that proves exact, else by replay."""
-        beginning, reason = self._state(), "it has no state_dict"
-        if position["state"] is not None and beginning is not None:
-            self.data.load_state_dict(deepcopy(position["state"]))
-            chunks = self._chunks(epoch, position["chunk"])
-            if (first := next(chunks, None)) is not None and first.checksum() == position["checksum"]:
-                first.state_before = position["state"]
-                return chain([first], chunks)
-            self.data.load_state_dict(beginning)
-            reason = "its state_dict does not lead back to the same samples, as happens with a shuffle buffer"
-        if position["chunk"] > 0:
-            logger.warning("Replaying the stream from the start of the epoch to where the run stopped: %s.", reason)
-        chunks = islice(self._chunks(epoch, 0), position["chunk"], None)
-        first = next(chunks, None)
-        if first is None or first.checksum() != position["checksum"]:
-            logger.warning("The stream gives other samples than before the run stopped, so this resume is not exact.")
-        return chunks if first is None else chain([first], chunks)
+    def _own_end(self) -> EpochEnd | None:
+        end = self._carried.get("end")
+        if end is not None and "workers" in end and not self.config.stream_workers:
+            self.report(WORKERS_CHANGED)
+        return end
+
+    def _chunk_size(self) -> ChunkSize:
+        config, streams = self.config, self._streams
+        if config.batch_tokens is None:
+            own_part = (self.batch_size + streams.data_size - 1 - streams.data_rank) // streams.data_size
+            return ChunkSize(samples=own_part, drop_short=config.drop_last)
+        budgets = _BUDGETS_IN_A_POOL if config.group_lengths else 1
+        return ChunkSize(tokens=budgets * config.batch_tokens // streams.data_size)
+
+    def _open_reader(self) -> Reader:
+        if self.max_samples is None:
+            return self._reader_for(self.data, self._chunk_size(), self.seed, self.set_epoch)
+        self.set_epoch(0)
+        subset = sample_stream(self.data, self.max_samples, self._streams)
+        return StreamReader(subset, self._chunk_size(), self.seed, self.set_epoch, self.report)
+
+    def _reader_for(self, stream: Any, size: ChunkSize, seed: int, enter_epoch: Callable[[int], Any]) -> Reader:
+        # One worker keeps the order and needs no sharding, so it suits any evaluation set.
+        workers = self.config.stream_workers if self.is_for_training else min(self.config.stream_workers, 1)
+        if not workers:
+            return StreamReader(stream, size, seed, enter_epoch, self.report, self.is_for_training)
+        job = StreamJob(stream, size, seed, self.is_for_training, workers, self.worker_options)
+        return WorkerReader(job, enter_epoch, self.report)
+
+    def restore_epoch(self, epoch: int) -> None:
+        """`set_epoch` for all but the stream, which it might rewind."""
+        seed_host(derive_seed(self.seed, "epoch", epoch))
+        if announce_epoch(self.collate_fn, epoch, self.seed):
+            self.generators.search_again()
+
+    def batch_settings(self) -> dict[str, Any]:
+        return super().batch_settings() | {
+            "the number of split streams": self._streams.data_size,
+            "data.stream_workers": max(self.config.stream_workers, 1),  # 0 and 1 give the same order
+        }
+
+    def step_done(self, plan: StepPlan) -> None:
+        if plan.ends_epoch:
+            self._carried, self._unread = self._carried_on, None
+            self._unfinished.clear()
+        elif (position := self._own_position(plan.position)) is not None:
+            while self._unfinished and self._unfinished[0].number < position["chunk"]:
+                self._unfinished.popleft()
+
+    def _own_position(self, position: Position) -> Position | None:
+        return position
+
+    def carried_state(self) -> Any:
+        return self._carried
+
+    def load_carried_state(self, state: Any) -> None:
+        self._carried, self._unread, self._taken_over = state or {}, None, None
+
+    def continue_from(self, previous: Self) -> None:
+        if previous._reader is None or previous.config.stream_workers:
+            return  # workers read from copies, so the stream itself is still at its start
+        if self.config.stream_workers and not isinstance(self.data, Iterator):
+            return
+        self._reader, self._carried, self._taken_over = previous._reader, previous._carried, previous._taken_over
+        self._reader.enter_epoch = self.set_epoch
+        if previous._unread is not None:
+            self._taken_over = chain(list(previous._unfinished), previous._unread)
+        previous._reader = previous._unread = previous._taken_over = None
+
+    def stop_workers(self) -> bool:
+        return self._reader is not None and self._reader.stop_workers()
+
+    def worker_dataset(self) -> Any:
+        """A loader worker only collates, and a generator cannot be sent to a spawned one."""
+        return self.data if self.worker_options.init_fn is not None else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(["data", "_reader", "_unread", "_taken_over", "_unfinished"])
+
+
+def _done_in(chunk: Chunk, position: Position | None) -> int:
+    return position["batch"] if position is not None and position["chunk"] == chunk.number else 0
+
+
+def _batch_of(taken: list[tuple[Chunk, int, int]]) -> Batch:
+    last_chunk, last_row, _ = taken[-1]
+    return Batch(
+        items=[chunk.samples[row] for chunk, row, _ in taken],
+        order_keys=[(chunk.number, row) for chunk, row, _ in taken],
+        lengths=[length for _, _, length in taken],
+        position={**last_chunk.bookmark, "batch": last_row + 1},
+    )
 
 
 class SplitStreamSource(StreamSource):
     """Each process has a stream of its own and fills its part of the budget. The epoch lasts until all have ended."""
 
+    def __init__(self, data: Any, collate_fn: Collator, config: DataConfig, seed: int, layout: Layout) -> None:
+        super().__init__(data, collate_fn, config, seed, layout)
+        self._streams = layout
+
     def step_plans(self, epoch: int, position: Position | None = None) -> Iterator[StepPlan]:
-        self._readers = self.layout.data_size
-        own = position["processes"][self.layout.data_rank] if position else None
+        layout = self.layout
+        own: Any = self._own_position(position) if position else None
         batches = self._batches(epoch, own)
         for step in count(position["batch"] if position else 0):
-            samples, places, lengths, own = next(batches, ([], [], None, own))
-            order = assign_to_ranks(len(samples), lengths, 1)[0]
-            reports = self.layout.all_gather(([lengths[i] if lengths else 0 for i in order], own))
-            shares = [share for share, _ in reports]
-            if not any(shares):
-                return
-            spares = samples if all(shares) else list(chain.from_iterable(self.layout.all_gather(samples[:1])))
+            samples, keys, lengths, own = next(batches, ([], [], None, own))
+            rows = assign_to_ranks(len(samples), lengths, 1)[0]
+            gathered = layout.all_gather(([lengths[row] if lengths else 0 for row in rows], own))
+            rank_lengths = [theirs for theirs, _ in gathered]
+            if not any(rank_lengths):
+                break
+            dummies = samples if all(rank_lengths) else list(chain.from_iterable(layout.all_gather(samples[:1])))
             yield StepPlan(
-                items=[samples[i] for i in order],
-                order_keys=[(self.layout.data_rank, *places[i]) for i in order],
-                rank_lengths=shares,
-                dummy_item=spares[0],
+                items=[samples[row] for row in rows],
+                order_keys=[(layout.data_rank, *keys[row]) for row in rows],
+                rank_lengths=rank_lengths,
+                dummy_item=dummies[0],
                 seed=derive_seed(self.seed, "load", epoch, step),
-                position={"batch": step + 1, "processes": [theirs for _, theirs in reports]},
+                position={"batch": step + 1, "processes": [theirs for _, theirs in gathered]},
             )
+        if self.is_for_training:
+            ends = layout.all_gather(self._carried_on["end"])
+            ends[layout.data_rank] = self._carried_on["end"]  # the reader recognises its own by identity
+            self._carried_on = {"ends": ends}
+
+    def _own_position(self, position: Position) -> Position | None:
+        return position["processes"][self.layout.data_rank]
+
+    def _own_end(self) -> EpochEnd | None:
+        ends = self._carried.get("ends", [])
+        return ends[self.layout.data_rank] if len(ends) == self.layout.data_size else None

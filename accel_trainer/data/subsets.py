@@ -1,8 +1,8 @@
-"""The fixed random subset of `eval.max_samples`. It ignores the run's seed, so that runs can be compared."""
+"""Fixed random subsets, as for `eval.max_samples`. They ignore the run's seed, so that runs can be compared."""
 
 import heapq
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from accel_trainer.data.plan import permutation
 from accel_trainer.distributed import main_logger
 from accel_trainer.parallel.layout import Layout
+from accel_trainer.seeding import derive_seed
 from accel_trainer.watchdog import heartbeat
 
 logger = main_logger(__name__)
@@ -25,6 +26,14 @@ def choose_subset(count: int, limit: int | None) -> np.ndarray:
     if limit is None or limit >= count:
         return np.arange(count)
     return np.sort(permutation(count, _SEED)[:limit])
+
+
+def spread_indices(count: int, limit: int) -> list[int]:
+    """One random index from each of `limit` equal parts, in a time that does not grow with `count`."""
+    if limit >= count:
+        return list(range(count))
+    edges = [count * part // limit for part in range(limit + 1)]
+    return [start + derive_seed(_SEED, start) % (end - start) for start, end in pairwise(edges)]
 
 
 def sample_stream(stream: Iterable[Any], limit: int, layout: Layout) -> list[Any]:

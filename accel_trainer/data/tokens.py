@@ -37,7 +37,17 @@ def count_tokens(
         return padded, padded  # ragged and flat ids have no padding
     if len(fields) == 1 and len(ids) == len(lengths) and max(lengths) > (width := padded // len(ids)):
         lengths = [min(length, width) for length in lengths]  # the collator truncates
-    return min(sum(lengths), padded), padded
+    real = sum(lengths)
+    if real < padded and len(ids) == 1 < len(lengths) and isinstance(batch, Mapping):
+        real = max(real, _tokens_in_packed_row(batch.get("position_ids"), padded))
+    return min(real, padded), padded
+
+
+def _tokens_in_packed_row(positions: Any, width: int) -> int:
+    """A packing collator may add separators to the samples, or padding, whose positions are 0. 0 if unknown."""
+    if not isinstance(positions, _ARRAYS) or _size(positions) != width:
+        return 0
+    return len(np.trim_zeros(np.asarray(positions).ravel().clip(min=0), "b"))
 
 
 def _token_fields(value: Any, depth: int = 2) -> list[tuple[Any, Any]]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from accel_trainer.packing.host import remember_host_copy
+
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to everything inside mappings, lists, tuples and dataclasses, which keep their types."""
@@ -68,10 +70,17 @@ class Transfer:
         return moved
 
     def _move(self, leaf: Any) -> Any:
-        if self._stream is None or not _is_dense_host_tensor(leaf):
-            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        if self._stream is not None and _is_dense_host_tensor(leaf):
+            moved = self._copy_on_side_stream(leaf)
+        else:
+            moved = leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        if _is_dense_host_tensor(leaf):
+            remember_host_copy(moved, leaf)  # packing reads masks and labels without waiting for the device
+        return moved
+
+    def _copy_on_side_stream(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._module.stream(self._stream):
-            moved = pinned(leaf).to(self._device, non_blocking=True)
+            moved = pinned(tensor).to(self._device, non_blocking=True)
         # Otherwise the allocator could reuse this memory for the next copy while the step still reads it.
         moved.record_stream(self._module.current_stream(self._device))
         return moved

@@ -137,5 +137,5 @@ def test_a_generator_goes_on_in_a_second_fit_but_has_no_second_epoch():
 
 
 def test_a_schedule_that_needs_a_horizon_is_refused_on_a_stream():
-    with pytest.raises(AccelTrainerError, match=r"train\.max_steps or schedule\.total_steps"):
+    with pytest.raises(AccelTrainerError, match=r"train\.max_steps.* or schedule\.total_steps"):
         Regressor(mlp(), Stream(points(4)), config=settings()).fit()
