@@ -1,9 +1,8 @@
-"""Starting Accelerate, and refusing the set-ups that it would silently change or that we cannot keep promises on."""
+"""Starting Accelerate, and refusing launcher settings that it would silently ignore or that we do not support."""
 
 import atexit
 import os
 import sys
-from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -20,8 +19,8 @@ from accel_trainer.precision import mixed_precision_for
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor or context parallelism",
 }
+_UNSUPPORTED_DIMENSIONS = {"TP": "tensor", "CP": "context", "SP": "sequence"}
 
 
 def start_accelerator(config: TrainerConfig) -> Accelerator:
@@ -50,11 +49,6 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
             "start a new process, or restart the notebook's kernel"
         ) from None
     _refuse_mismatch(accelerator)
-    if accelerator.is_fsdp2 and (policy := accelerator.state.fsdp_plugin.mixed_precision_policy):
-        # As under DDP: gradients are summed in fp32, and neither inputs such as regression targets nor outputs such
-        # as the loss are rounded.
-        policy = replace(policy, reduce_dtype=torch.float32, cast_forward_inputs=False, output_dtype=None)
-        accelerator.state.fsdp_plugin.mixed_precision_policy = policy
     atexit.unregister(_end_group)  # an earlier Trainer's
     atexit.register(_end_group)
     return accelerator
@@ -85,6 +79,8 @@ def _refuse_launch_settings() -> None:
     for variable, name in _UNSUPPORTED.items():
         if distributed.launcher_flag(variable):
             raise ConfigError(f"the launcher asks for {name}, which is not supported; use DDP or FSDP2")
+    if distributed.launcher_flag("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        _check_parallelism_config()
     if int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1)) != 1:
         raise ConfigError(
             "the launcher sets gradient_accumulation_steps, but here the batch size is global; "
@@ -97,6 +93,28 @@ def _refuse_launch_settings() -> None:
             raise ConfigError("the launcher asks for FSDP version 1, which is not supported; set fsdp_version: 2")
         if distributed.launcher_flag("FSDP_OFFLOAD_PARAMS"):
             raise ConfigError("FSDP2 with offloaded parameters is not supported; set fsdp_offload_params: false")
+
+
+def _check_parallelism_config() -> None:
+    """Of the launcher's `parallelism_config`, only the two data-parallel dimensions are supported: they make HSDP."""
+
+    def size(dimension: str) -> int:
+        return int(os.environ.get(f"PARALLELISM_CONFIG_{dimension}_SIZE", 1))
+
+    for dimension, name in _UNSUPPORTED_DIMENSIONS.items():
+        if size(dimension) > 1:
+            raise ConfigError(f"the launcher asks for {name} parallelism, which is not supported; use DDP or FSDP2")
+    replicas, shards = size("DP_REPLICATE"), size("DP_SHARD")
+    if not distributed.launcher_flag("ACCELERATE_USE_FSDP") or shards == 1:
+        raise ConfigError(
+            "the launcher's parallelism_config is supported only for HSDP, which needs distributed_type: FSDP and a "
+            "parallelism_config_dp_shard_size above 1; start from accelerate_configs/hsdp.yaml, or remove it"
+        )
+    if replicas * shards != distributed.world_size():
+        raise ConfigError(
+            f"the launcher asks for {replicas} replicas of {shards} shards, but started {distributed.world_size()} "
+            "processes; parallelism_config_dp_replicate_size x parallelism_config_dp_shard_size must be num_processes"
+        )
 
 
 def _refuse_mismatch(accelerator: Accelerator) -> None:

@@ -11,6 +11,8 @@ from accel_trainer import distributed
 
 T = TypeVar("T")
 
+_BROADCAST_BYTES = 64 << 20
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -55,6 +57,18 @@ class Layout:
     def all_gather(self, value: T) -> list[T]:
         """Every data rank's Python value, in rank order."""
         return distributed.gather_over(value, self.host_group)
+
+    def from_first_rank(self, value: T) -> T:
+        """The first data rank's Python value."""
+        values = [value]
+        if self.data_size > 1:
+            dist.broadcast_object_list(values, group=self.host_group, group_src=0)
+        return values[0]
+
+    def broadcast(self, tensors: list[torch.Tensor]) -> None:
+        """Overwrite device tensors with the first data rank's, in a few large messages."""
+        if self.data_size > 1 and tensors:
+            dist._broadcast_coalesced(self.device_group, tensors, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined]
 
     def all_equal(self, value: object) -> bool:
         """Whether every data rank has the same value."""

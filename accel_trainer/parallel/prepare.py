@@ -11,8 +11,11 @@ from torch import nn
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
+from accel_trainer.parallel.activations import checkpoint_activations
+from accel_trainer.parallel.layers import find_layers, outermost
 from accel_trainer.parallel.layout import Layout
-from accel_trainer.parallel.strategy import Strategy, distribute
+from accel_trainer.parallel.sharding import check_named_classes, launcher_layers, shard
+from accel_trainer.parallel.strategy import Sharded, Strategy, replicate
 
 logger = main_logger(__name__)
 
@@ -35,14 +38,31 @@ def prepare_models(
 
     `load_weights` fills the models from `run.init_from`. `resumes` says that a checkpoint will be loaded afterwards.
     """
+    plugin = accelerator.state.fsdp_plugin if accelerator.is_fsdp2 else None
+    if plugin is not None:
+        check_named_classes(models.values(), plugin)
     if load_weights is not None:
         load_weights()
     prepared = {}
     for name, module in models.items():
-        strategy = distribute(module, accelerator, layout, config.train.find_unused_parameters)
+        _transform(module, config, plugin)
+        strategy: Strategy
+        if plugin is not None:
+            shard(module, accelerator, layout)
+            strategy = Sharded(module, layout)
+        else:
+            strategy = replicate(module, accelerator, layout, config.train.find_unused_parameters)
         _check_dtypes(module, accelerator)
         prepared[name] = Prepared(strategy, torch.compile(module) if config.compile else module)
     return prepared
+
+
+def _transform(module: nn.Module, config: TrainerConfig, plugin: Any) -> None:
+    """Changes to the layers, which must precede sharding. Tensor parallelism and fp8 would be applied here too."""
+    is_trained = any(parameter.requires_grad for parameter in module.parameters())
+    if is_trained and (config.train.activation_checkpointing or getattr(plugin, "activation_checkpointing", False)):
+        layers = outermost([] if plugin is None else launcher_layers(module, plugin)) or find_layers(module)
+        checkpoint_activations(module, layers, getattr(plugin, "activation_checkpointing_offload", False))
 
 
 def _check_dtypes(module: nn.Module, accelerator: Accelerator) -> None:

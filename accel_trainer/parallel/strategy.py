@@ -9,12 +9,9 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 
-from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError, TrainingError
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.wrappers import reshard
-
-logger = main_logger(__name__)
 
 T = TypeVar("T")
 
@@ -22,11 +19,19 @@ T = TypeVar("T")
 class Strategy:
     """The interface, and its implementation for a single process. The module always stays the user's own object."""
 
+    name = ""  # for the summary at the start of a run
     is_sharded = False
 
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self.module = module
         self.layout = layout
+        # By module and name, since a module may replace a buffer instead of changing it in place.
+        self._persistent_buffers = [
+            (part, name)
+            for part in module.modules()
+            for name in part._buffers
+            if name not in part._non_persistent_buffers_set
+        ]
 
     def forward(self, function: Callable[[], T]) -> T:
         """Run `function`, which may use the model in any way, so that its backward pass averages the gradients."""
@@ -46,10 +51,18 @@ class Strategy:
         return nullcontext()
 
     def check_gradients_averaged(self) -> None:
-        """After the last backward pass of a step: raise if a gradient was not averaged over the processes."""
+        """After the last backward pass of a step: make sure that every gradient is averaged over the processes."""
 
     def sync_buffers(self) -> None:
         """Give every process the first one's buffers, such as BatchNorm's running statistics."""
+        if self.layout.data_size > 1:
+            buffers = (part._buffers.get(name) for part, name in self._persistent_buffers)
+            self.layout.broadcast([buffer.detach() for buffer in buffers if buffer is not None])
+
+    def end_step(self) -> None:
+        """Checkpoints hold the first process's buffers, so the next step, the EMA and evaluation all use those."""
+        if self._persistent_buffers:
+            self.sync_buffers()
 
     def reshard(self) -> None:
         """Put the parameters back into the form in which they are updated and saved."""
@@ -77,6 +90,8 @@ class Replicated(Strategy):
 
     A loss may therefore call the model twice, or call only its methods and parts, and the gradients are still averaged.
     """
+
+    name = "DDP"
 
     def __init__(self, ddp: Any, layout: Layout) -> None:
         super().__init__(ddp.module.model, layout)
@@ -130,30 +145,29 @@ class Replicated(Strategy):
 
 
 class Sharded(Strategy):
-    """FSDP2. It reduces after every micro-batch, since each process would otherwise hold whole gradients."""
+    """FSDP2 or HSDP. It reduces after every micro-batch, since each process would otherwise hold whole gradients."""
 
     is_sharded = True
 
-    def sync_buffers(self) -> None:
-        for buffer in self.module.buffers():
-            if buffer.is_contiguous():
-                dist.broadcast(buffer, group=self.layout.device_group, group_src=0)
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        super().__init__(module, layout)
+        meshes = [parameter.device_mesh for parameter in module.parameters() if hasattr(parameter, "device_mesh")]
+        is_hybrid = bool(meshes) and meshes[0].ndim == 2
+        self.name = "HSDP ({} replicas x {} shards)".format(*meshes[0].shape) if is_hybrid else "FSDP2"
+        self._unsharded = [parameter for parameter in module.parameters() if not hasattr(parameter, "device_mesh")]
+
+    def check_gradients_averaged(self) -> None:
+        """FSDP2 does not average the gradients of parameters that it leaves whole, such as scalars."""
+        for parameter in self._unsharded:
+            if parameter.grad is not None:
+                self.layout.all_reduce_sum(parameter.grad).div_(self.layout.data_size)
 
     def reshard(self) -> None:
         reshard(self.module)
 
 
-def distribute(module: nn.Module, accelerator: Accelerator, layout: Layout, find_unused_parameters: bool) -> Strategy:
-    """Move `module` to this process's device, and replicate or shard it as the launcher asks."""
-    if accelerator.is_fsdp2:
-        # Accelerate 1.15 insists on an optimizer here. The real one is made afterwards, from the shards.
-        accelerator.prepare(module, torch.optim.SGD(module.parameters()))
-        if not any(hasattr(child, "reshard") for child in list(module.modules())[1:]):
-            logger.warning(
-                "FSDP2 found no layers to shard, so each process gathers the whole model for a forward pass; "
-                "name them in fsdp_transformer_layer_cls_to_wrap."
-            )
-        return Sharded(module, layout)
+def replicate(module: nn.Module, accelerator: Accelerator, layout: Layout, find_unused_parameters: bool) -> Strategy:
+    """Move `module` to this process's device, and wrap it in DDP if there are several processes."""
     if layout.data_size > 1 and dist.get_backend(layout.device_group) != "gloo" and (sparse := _sparse_layers(module)):
         raise ConfigError(f"{sparse[0]} has sparse gradients, which only gloo can average; build it with sparse=False")
     accelerator.ddp_handler.find_unused_parameters = find_unused_parameters

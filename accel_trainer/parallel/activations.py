@@ -1,0 +1,106 @@
+"""Activation checkpointing: a layer keeps only its inputs, and runs again in the backward pass.
+
+The layer's `forward` is replaced on the instance. A wrapper module would rename its parameters, and would run its
+hooks, FSDP2's among them, a second time.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from accel_trainer.distributed import main_logger
+from accel_trainer.integrations.layers import checkpoints_itself, copy_cache, is_cache, skip_unrequested_cache
+
+logger = main_logger(__name__)
+
+
+def checkpoint_activations(model: nn.Module, layers: list[nn.Module], offload: bool = False) -> None:
+    """With `offload`, the layers' inputs wait for the backward pass in host memory."""
+    if not layers:
+        logger.warning(
+            "Activation checkpointing found no layers in %s, so it saves no memory; keep the model's blocks in an "
+            "nn.ModuleList, or list their class names in its _no_split_modules.",
+            type(model).__name__,
+        )
+    pending = [layer for layer in layers if not is_checkpointed(layer)]
+    if pending:
+        skip_unrequested_cache(model)
+    for layer in pending:
+        layer.forward = _CheckpointedForward(layer, offload)
+
+
+def is_checkpointed(layer: nn.Module) -> bool:
+    return isinstance(vars(layer).get("forward"), _CheckpointedForward) or checkpoints_itself(layer)
+
+
+class _CheckpointedForward:
+    """A class, not a closure, so that a deep copy of the model calls its own layer."""
+
+    def __init__(self, layer: nn.Module, offload: bool) -> None:
+        self.__wrapped__ = layer.forward  # under this name `inspect.signature` finds the layer's arguments
+        self._offload = offload
+        self._buffers = [
+            (module, name)
+            for module in layer.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.is_floating_point() or buffer.numel() == 1  # statistics and counters, not masks or indices
+        ]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        inputs = (*args, *kwargs.values())  # torch looks only at positional arguments for the device's generator
+        is_stateless = not self._buffers and not any(is_cache(value) for value in inputs)
+        if torch.compiler.is_compiling() and is_stateless and not self._offload:
+            return checkpoint(self.__wrapped__, *args, use_reentrant=False, **kwargs)
+        return self._run_eagerly(inputs, list(kwargs))
+
+    @torch.compiler.disable
+    def _run_eagerly(self, inputs: tuple[Any, ...], keywords: list[str]) -> Any:
+        before = _StateBeforeForward(self._buffers)
+        caches = {index: copy_cache(value) for index, value in enumerate(inputs) if is_cache(value)}
+        positional, has_run = len(inputs) - len(keywords), False
+        forward = self.__wrapped__
+
+        def run(*values: Any) -> Any:
+            nonlocal has_run
+            is_repeat, has_run = has_run, True
+            if is_repeat:
+                values = tuple(copy_cache(caches[i]) if i in caches else value for i, value in enumerate(values))
+            with before.restored() if is_repeat else nullcontext():
+                return forward(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+        with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()) if self._offload else nullcontext():
+            return checkpoint(run, *inputs, use_reentrant=False)
+
+
+class _StateBeforeForward:
+    """What a layer may read and change besides torch's generators, which `checkpoint` restores itself."""
+
+    def __init__(self, slots: list[tuple[nn.Module, str]]) -> None:
+        self._buffers = [(m, name, b.detach().clone()) for m, name in slots if (b := m._buffers.get(name)) is not None]
+        self._generators = random.getstate(), np.random.get_state()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """The second run sees what the first saw, and leaves no trace: BatchNorm counts each batch once."""
+        live = [(module, name, module._buffers[name]) for module, name, _ in self._buffers]
+        generators = random.getstate(), np.random.get_state()
+        _install([(module, name, saved.clone()) for module, name, saved in self._buffers], self._generators)
+        try:
+            yield
+        finally:
+            _install(live, generators)
+
+
+def _install(buffers: list[tuple[nn.Module, str, Any]], generators: tuple[Any, Any]) -> None:
+    for module, name, buffer in buffers:
+        module._buffers[name] = buffer
+    random.setstate(generators[0])
+    np.random.set_state(generators[1])
