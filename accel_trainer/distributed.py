@@ -84,6 +84,13 @@ def _patient_group_beside(world: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
 
+def extend_timeout(group: Any) -> None:
+    """Give a group that other code made at least our `timeout`. A longer one, which the user chose, stays."""
+    options = getattr(group._get_backend(device()), "options", None)
+    if options is not None and options._timeout < timeout and group.name() in ("gloo", "nccl"):
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
 def end_group() -> None:
     """The side groups go first: their threads would abort the process if they lived until Python shuts down."""
     _host_group_beside.cache_clear()

@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
 
 from accel_trainer import distributed
@@ -49,6 +50,8 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
             "start a new process, or restart the notebook's kernel"
         ) from None
     _refuse_mismatch(accelerator)
+    if distributed.has_group():  # the script may have made the group before the Trainer, with the default timeout
+        distributed.extend_timeout(dist.group.WORLD)
     atexit.unregister(_end_group)  # an earlier Trainer's
     atexit.register(_end_group)
     return accelerator

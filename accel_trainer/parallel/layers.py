@@ -59,3 +59,11 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+
+
+def sparse_layers(model: nn.Module) -> list[str]:
+    return [
+        name or type(module).__name__
+        for name, module in model.named_modules()
+        if getattr(module, "sparse", False) is True and any(p.requires_grad for p in module.parameters())
+    ]

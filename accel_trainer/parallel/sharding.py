@@ -20,7 +20,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel_trainer import distributed
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.layers import declared_layer_classes, embeddings_and_heads
-from accel_trainer.parallel.layers import children_first, count_parameters, is_callable, layers_of_classes
+from accel_trainer.parallel.layers import (
+    children_first,
+    count_parameters,
+    is_callable,
+    layers_of_classes,
+    sparse_layers,
+)
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.meta import allocate
 
@@ -58,6 +64,8 @@ def shard(model: nn.Module, accelerator: Accelerator, layout: Layout) -> None:
 
     if isinstance(model, FSDPModule):  # by the user, or by an earlier Trainer
         return
+    if sparse := sparse_layers(model):
+        raise ConfigError(f"{sparse[0]} has sparse gradients, which FSDP2 cannot shard; build it with sparse=False")
     plugin = accelerator.state.fsdp_plugin
     ignored = _ignored_parameters(model, plugin.ignored_modules)
     if accelerator.mixed_precision != "no":
@@ -85,7 +93,7 @@ def device_mesh(accelerator: Accelerator, layout: Layout) -> Any:
         return DeviceMesh.from_group(layout.device_group or dist.group.WORLD, accelerator.device.type)
     mesh = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
     for group in mesh.get_all_groups():  # Accelerate made them with the backend's default timeout
-        dist.distributed_c10d._set_pg_timeout(distributed.timeout, group)
+        distributed.extend_timeout(group)
     return mesh
 
 

@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from accel_trainer.errors import ConfigError, TrainingError
+from accel_trainer.parallel.layers import sparse_layers
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.wrappers import reshard
 
@@ -138,7 +139,7 @@ class Replicated(Strategy):
 
         Spending that pass here makes the first step after a resume add up like the same step of an unbroken run.
         """
-        if not _sparse_layers(self.module):
+        if not sparse_layers(self.module):
             trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
             self._ddp(lambda: sum(parameter.sum().real for parameter in trainable)).backward()
             self.module.zero_grad()
@@ -168,17 +169,9 @@ class Sharded(Strategy):
 
 def replicate(module: nn.Module, accelerator: Accelerator, layout: Layout, find_unused_parameters: bool) -> Strategy:
     """Move `module` to this process's device, and wrap it in DDP if there are several processes."""
-    if layout.data_size > 1 and dist.get_backend(layout.device_group) != "gloo" and (sparse := _sparse_layers(module)):
+    if layout.data_size > 1 and dist.get_backend(layout.device_group) != "gloo" and (sparse := sparse_layers(module)):
         raise ConfigError(f"{sparse[0]} has sparse gradients, which only gloo can average; build it with sparse=False")
     accelerator.ddp_handler.find_unused_parameters = find_unused_parameters
     is_frozen = not any(parameter.requires_grad for parameter in module.parameters())  # DDP refuses such a model
     wrapped = accelerator.prepare_model(_LossFunction(module), evaluation_mode=is_frozen)
     return Replicated(wrapped, layout) if hasattr(wrapped, "no_sync") else Strategy(module, layout)
-
-
-def _sparse_layers(model: nn.Module) -> list[str]:
-    return [
-        name or type(module).__name__
-        for name, module in model.named_modules()
-        if getattr(module, "sparse", False) is True and any(p.requires_grad for p in module.parameters())
-    ]

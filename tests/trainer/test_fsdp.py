@@ -44,7 +44,7 @@ def sharded_runs():
         tagger("auto", micro_batch_size="auto")
     normed = Regressor(torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(1)), points(8), points(4), config=settings())
     normed.fit()
-    assert distributed.is_unanimous(normed.model[1].running_mean.tolist())
+    assert len(set(distributed.gather(normed.model[1].running_mean.item()))) == 1
     return result, trained(use_cpu_scaler(tagger("scaled"))), duel("sharded-duel")[0]
 
 
@@ -65,10 +65,16 @@ def sharded_in_bf16():
     model, seen = mlp(), set()
     trainer = Regressor(model, points(8), points(2), config=settings(SGD, precision="bf16"))
     model[0].register_forward_hook(lambda module, inputs, output: seen.add((inputs[0].dtype, output.dtype)))
-    return trained(trainer), seen, trainer.run_dir
+    result = trained(trainer)
+    tagging = Trainer(Tagger(), texts(LENGTHS), config=settings(precision="bf16"), collate_fn=pad)
+    tagging.fit()
+    with torch.no_grad():
+        loss = tagging.model(**pad(texts(LENGTHS)))["loss"]
+    assert loss != loss.bfloat16().float()  # the loss decides the best checkpoint, so it is not rounded
+    return result, seen, trainer.run_dir
 
 
-def test_mixed_precision_rounds_no_input_and_a_model_with_no_layers_to_shard_is_reported():
+def test_mixed_precision_rounds_no_input_or_output_and_a_model_with_no_layers_to_shard_is_reported():
     result, seen, folder = run_processes(sharded_in_bf16)[0]
     assert relative_error(result, trained(Regressor(mlp(), points(8), config=settings(SGD)))) < 1e-2
     assert seen == {(torch.float32, torch.bfloat16)} and result.dtype == torch.float32
