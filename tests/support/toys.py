@@ -144,3 +144,11 @@ def use_cpu_scaler(trainer, scale=2.0**16):
     """Accelerate makes no scaler on a CPU, but torch's own works there."""
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=3)
     return trainer
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+def saved_steps(run_dir):
+    return sorted(int(path.name.split("-")[1]) for path in (run_dir / "checkpoints").glob("checkpoint-*"))

@@ -51,7 +51,7 @@ MISTAKES = {
     "`lengths` attribute": lambda: Regressor(mlp(), points(2), config=settings(data={"batch_tokens": 9})).fit(),
     "no eval_data": lambda: Regressor(mlp(), points(2), config=settings(eval={"patience": 2})).fit(),
     "on_epoch_end would never be called": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt()]),
-    "is no callback": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt]),
+    "is not a callback": lambda: Regressor(mlp(), config=settings(), callbacks=[Misspelt]),
     "is for streams": lambda: Regressor(mlp(), points(2), config=settings(data={"split_by_process": True})),
     "run.init_from: .*nope": lambda: Regressor(mlp(), points(2), config=settings(run={"init_from": "nope"})).fit(),
     "needs a closure": optimizing(torch.optim.LBFGS),
