@@ -255,7 +255,11 @@ class Trainer:
         if not (repo_id := repo_id or hub.repo_id):
             raise ConfigError("there is no repo to push to; pass one, or set hub.repo_id")
         session.ensure_checkpoint()
-        return distributed.on_main(lambda: push_run(session.run.dir, repo_id, private=hub.private, push=hub.push))
+        return distributed.on_main(
+            lambda: push_run(
+                session.run.dir, repo_id, private=hub.private, push=hub.push, delete_superseded=hub.delete_superseded
+            )
+        )
 
     if not TYPE_CHECKING:  # or a type checker would accept every attribute
 

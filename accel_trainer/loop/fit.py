@@ -195,7 +195,7 @@ def _running(session: Session) -> Iterator[Training]:
                     _finish(session, trained=state.step > first_step)
                     status = str(state.stop_reason)
                 session.stop.signal = distributed.all_reduce_max([session.stop.signal])[0]
-                session.saver.finish_publishing(signalled=session.stop.signal != 0)
+                session.saver.finish_publishing(session.stop.signal != 0, session.stop.is_out_of_grace)
     finally:
         if session.phase.is_in_fit:
             session.phase = Phase.READY

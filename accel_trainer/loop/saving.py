@@ -83,15 +83,15 @@ class Saver:
                 self._publisher.close()
                 self._publisher = None
 
-    def finish_publishing(self, signalled: bool) -> None:
+    def finish_publishing(self, signalled: bool, should_stop: Callable[[], bool]) -> None:
         if not self._config.hub.repo_id:
             return
         activity("pushing to the Hub")
         timeout = _PUSH_SECONDS_AFTER_SIGNAL if signalled else None
         try:
-            distributed.on_main(lambda: self._publisher and self._publisher.finish(timeout))
+            distributed.on_main(lambda: self._publisher and self._publisher.finish(timeout, should_stop))
         except HubError as error:
-            if not signalled:
+            if not (signalled or distributed.on_main(should_stop)):
                 raise
             logger.warning("%s", error)
 

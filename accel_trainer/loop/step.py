@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -98,6 +99,7 @@ def gather_rows_of_batch(session: Session, tensor: torch.Tensor) -> tuple[torch.
 def _marking_dummies(session: Session, loss_fn: Callable[[Any], Any], dummies: set[int]) -> Callable[[Any], Any]:
     """`gather_rows` must leave out a dummy batch, which a process runs only so that collectives match."""
 
+    @wraps(loss_fn)
     def marked(batch: Any) -> Any:
         session.is_dummy_batch = id(batch) in dummies
         return loss_fn(batch)

@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 _LAUNCHERS = ("accelerate", "accelerate-launch", "torchrun", "accelerate.commands.launch", "torch.distributed.run")
 
+# Half of the ten minutes' notice that slurm.sh asks for.
+_SECONDS_AFTER_STOP_FILE = 300
+
 # The handlers that were in place before ours, while ours are installed.
 _replaced_handlers: dict[int, Any] = {}
 _forking = threading.local()
@@ -63,6 +66,12 @@ class StopListener:
 
     def has_run_for(self, seconds: float | None) -> bool:
         return seconds is not None and self._started is not None and time.monotonic() - self._started >= seconds
+
+    def is_out_of_grace(self) -> bool:
+        """Whether the STOP file was found so long ago that the job should no longer wait for an upload."""
+        self.poll()
+        found_at = self.stop_file_found_at
+        return found_at is not None and time.monotonic() - found_at > _SECONDS_AFTER_STOP_FILE
 
     def poll(self) -> None:
         """Look for the STOP file and the launcher: every step on a local disk, about 1% of the time on a slow one."""

@@ -45,7 +45,7 @@ class OptimizationEngine:
                 name, models.by_name[name], optimizers, models.weightings[name], accelerator, config
             )
         self.optimizers = [scheduled for updater in self.updaters.values() for scheduled in updater.optimizers]
-        self.schedule_free = [s.optimizer for s in self.optimizers if is_schedule_free(s.optimizer)]
+        self.schedule_free: list[Any] = [s.optimizer for s in self.optimizers if is_schedule_free(s.optimizer)]
         self.monitor = NonFiniteMonitor(config, state, has_scaler=accelerator.scaler is not None)
         self.learning_rates: dict[str, Any] = {}  # of the current step, by the name that they are logged under
         self.stored_precision: str | None = None  # that of the checkpoint which was loaded

@@ -53,6 +53,10 @@ class Model:
         with self._accelerator.autocast():
             return run(function)
 
+    def as_counted(self, batch: Any) -> Any:
+        """After a loss function: the batch without the labels that packing left out of the model's loss."""
+        return batch if self._call is None else self._call.as_counted(batch)
+
     def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None

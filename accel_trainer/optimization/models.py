@@ -15,6 +15,7 @@ from accel_trainer.optimization.model import Model, ModelView
 from accel_trainer.optimization.modes import TrainingModes
 from accel_trainer.optimization.schedule_free import ScheduleFreeWeights
 from accel_trainer.optimization.weighting import LossWeighting
+from accel_trainer.packing import can_pack
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.prepare import prepare_models
 
@@ -80,8 +81,10 @@ class Models:
             self.averaged = ScheduleFreeWeights(optimizers, self.root) if optimizers else None
 
     def set_packing(self, pack: bool) -> None:
+        """A plain head or critic beside a language model runs as it is. If none can be packed, the first says why."""
+        packable = [model for model in self.by_name.values() if pack and can_pack(model.module)]
         for model in self.by_name.values():
-            model.set_packing(pack)
+            model.set_packing(pack and (model in packable or not packable))
 
     def set_in_step(self, in_step: bool) -> None:
         for model in self.by_name.values():

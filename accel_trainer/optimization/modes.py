@@ -82,7 +82,7 @@ class TrainingModes:
         self._changes, self._at_start, self._at_end = state, None, {}
 
     def _frozen_modules(self) -> set[nn.Module]:
-        frozen = set()
+        frozen: set[nn.Module] = set()
         for member in self._root.values() if isinstance(self._root, nn.ModuleDict) else ():
             if _is_frozen(member):
                 frozen.update(member.modules())

@@ -109,7 +109,9 @@ class ScheduledOptimizer:
                     raise ConfigError(f"the learning rate was {before[key]}, and your scheduler has its state; {_CURE}")
                 logger.warning("The optimizer's %s changes from %s to %s.", key, before[key], now[key])
                 group[key] = now[key]
-        if self.scheduler is not None:
+        if self._schedule is not None:
+            self._schedule.reset()  # the loaded rates are not ones that the user has set by hand
+        else:
             self._warn_of_ignored_changes(state)
             self.scheduler.load_state_dict(state["scheduler"])
 

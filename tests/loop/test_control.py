@@ -92,7 +92,9 @@ def test_the_intervals_are_kept(log, evaluate, save):
     config = TrainerConfig(log=LogConfig(log), eval=EvalConfig(evaluate), checkpoint=CheckpointConfig(save))
     for step in range(1, 21):
         actions, asked, _ = final(StepSignals(step, can_evaluate=True), config)
-        assert ("log" in asked, "evaluate" in asked, actions.save) == tuple(step % n == 0 for n in (log, evaluate, save))
+        assert ("log" in asked, "evaluate" in asked, actions.save) == tuple(
+            step % n == 0 for n in (log, evaluate, save)
+        )
         assert actions.stop is None
 
 

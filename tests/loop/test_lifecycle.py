@@ -8,8 +8,8 @@ import yaml
 from torch import nn
 
 from accel_trainer import Callback, Trainer
-from accel_trainer.errors import ConfigError
 from accel_trainer import errors as errors_module
+from accel_trainer.errors import ConfigError
 from tests.support.toys import At, Regressor, curve, mlp, points, settings, trained, warnings_in, weights
 
 
@@ -100,7 +100,9 @@ def test_an_edit_that_comes_too_late_is_named_and_not_recorded(caplog):
     trainer.config.train.freeze.append("0")
     trainer.fit()
     keys = ["precision", "run.dir", "train.max_step ", "train.freeze"]
-    assert len(warnings_in(caplog)) == 4 and all(key in text for key, text in zip(keys, warnings_in(caplog), strict=True))
+    assert len(warnings_in(caplog)) == 4 and all(
+        key in text for key, text in zip(keys, warnings_in(caplog), strict=True)
+    )
     config = stored(trainer)
     assert (config["precision"], config["run"]["dir"], config["train"]["freeze"]) == (None, "run", [])
 

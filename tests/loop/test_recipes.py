@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
-from accel_trainer.errors import CheckpointError, ConfigError
 from accel_trainer import EMA, Callback, Trainer, set_seed
+from accel_trainer.errors import CheckpointError, ConfigError
 from accel_trainer.tracking import read_metrics
 from tests.support.processes import run_processes
 from tests.support.toys import (
@@ -88,7 +88,9 @@ def test_evaluation_has_its_own_collator_batch_size_subset_and_interval():
 
 
 def test_the_baseline_is_recorded_once_and_is_never_the_best():
-    config = settings(SGD, optimizer={"params": {"lr": 50.0}}, train={"max_steps": 2}, eval={"at_start": True}, dir="run")
+    config = settings(
+        SGD, optimizer={"params": {"lr": 50.0}}, train={"max_steps": 2}, eval={"at_start": True}, dir="run"
+    )
     for stop in (True, False):
         trainer = Regressor(mlp(), points(8), points(8), config=config)
         if stop:
@@ -143,7 +145,10 @@ def test_a_transformers_model_needs_only_compute_metrics_and_predicts_without_la
         alone = [model(row["input_ids"][None])[key][0].detach() for row in rows]
         predicted = Trainer(model, config=config, collate_fn=pad_with_mask).predict(rows)
         torch.testing.assert_close(list(predicted[key]), alone)
-    labelled = [{**row, "label": int(logits.argmax()) ^ (i == 0)} for i, (row, logits) in enumerate(zip(rows, alone, strict=True))]
+    labelled = [
+        {**row, "label": int(logits.argmax()) ^ (i == 0)}
+        for i, (row, logits) in enumerate(zip(rows, alone, strict=True))
+    ]
     metrics = Scoring(model, config=config, collate_fn=pad_with_mask).evaluate(labelled)
     assert metrics["accuracy"] == pytest.approx(0.8) and metrics["loss"] > 0
 
@@ -175,7 +180,9 @@ def to_a_token_limit(folder, *callbacks):
     config["schedule"] = {"name": "linear", "warmup_share": 0.2}
     lengths, counts = [2, 9, 4, 7, 3, 8, 5], []
     count = At(*range(99), action=lambda trainer: counts.append(trainer.state.tokens_seen))
-    trainer = Trainer(Tagger(), texts(lengths), texts([4]), config=config, collate_fn=pad, callbacks=[count, *callbacks])
+    trainer = Trainer(
+        Tagger(), texts(lengths), texts([4]), config=config, collate_fn=pad, callbacks=[count, *callbacks]
+    )
     return trainer, trained(trainer), counts
 
 

@@ -102,7 +102,9 @@ def test_a_parameter_in_two_optimizers_is_refused():
 
 def test_warmup_share_is_the_same_as_its_number_of_steps():
     runs = [
-        Regressor(mlp(), points(40), config=settings(schedule=schedule, data={"batch_size": 4}, train={"max_epochs": 3}))
+        Regressor(
+            mlp(), points(40), config=settings(schedule=schedule, data={"batch_size": 4}, train={"max_epochs": 3})
+        )
         for schedule in ({"warmup_share": 0.1}, {"warmup_steps": 3})
     ]
     assert runs[0].planned_steps == 30
@@ -151,7 +153,9 @@ def test_a_scheduler_in_timms_style_is_told_the_update_and_the_epoch():
 def test_a_schedule_free_optimizer_is_evaluated_and_exported_at_its_evaluation_weights(caplog):
     def make(folder, every_steps, *callbacks):
         optimizer = {"target": "schedulefree.AdamWScheduleFree", "params": {"lr": 0.05}}
-        config = settings(SGD, optimizer=optimizer, train={"max_steps": 6}, eval={"every_steps": every_steps}, dir=folder)
+        config = settings(
+            SGD, optimizer=optimizer, train={"max_steps": 6}, eval={"every_steps": every_steps}, dir=folder
+        )
         return Regressor(mlp(), points(8), points(8), config=config, callbacks=callbacks)
 
     model = mlp()

@@ -25,7 +25,9 @@ class Scaled(Regressor):
 
 
 def scaled(factor, *callbacks, model=None, **sections):
-    trainer = Scaled(model or mlp(), points(64), config=settings({"data": {"batch_size": 16}}, sections), callbacks=callbacks)
+    trainer = Scaled(
+        model or mlp(), points(64), config=settings({"data": {"batch_size": 16}}, sections), callbacks=callbacks
+    )
     trainer.factor = factor
     return trainer
 
@@ -45,7 +47,13 @@ def skip_and_resume():
     spiky("stopped", At(22)).fit()
     resumed = spiky("stopped")
     is_exact = torch.equal(trained(resumed), weights(whole.model))
-    return torch.equal(*seen[:2]), torch.equal(*seen[1:]), is_exact, whole.state.skipped_steps, resumed.state.skipped_steps
+    return (
+        torch.equal(*seen[:2]),
+        torch.equal(*seen[1:]),
+        is_exact,
+        whole.state.skipped_steps,
+        resumed.state.skipped_steps,
+    )
 
 
 def test_all_processes_skip_a_spike_and_a_resume_decides_alike():
@@ -102,7 +110,15 @@ def test_rotation_spares_the_checkpoint_from_before_the_trouble_also_after_a_res
 class Counting(nn.Module):
     """Has a buffer of each kind of dtype, and changes them all in every forward pass."""
 
-    DTYPES = (torch.float64, torch.bfloat16, torch.complex64, torch.float8_e4m3fn, torch.int64, torch.uint16, torch.bool)
+    DTYPES = (
+        torch.float64,
+        torch.bfloat16,
+        torch.complex64,
+        torch.float8_e4m3fn,
+        torch.int64,
+        torch.uint16,
+        torch.bool,
+    )
 
     def __init__(self):
         super().__init__()
@@ -129,7 +145,9 @@ def test_a_skipped_step_leaves_buffers_of_every_dtype_as_they_were():
 def test_the_ema_averages_the_buffers_that_can_be_averaged_and_resumes_them():
     def make(folder, *callbacks):
         model = nn.Sequential(nn.BatchNorm1d(4), Counting(), mlp())
-        return scaled(lambda step: 1, EMA(0.5), *callbacks, model=model, **SGD, train={"max_steps": 3}, run={"dir": folder})
+        return scaled(
+            lambda step: 1, EMA(0.5), *callbacks, model=model, **SGD, train={"max_steps": 3}, run={"dir": folder}
+        )
 
     history = []
     whole = make("whole", At(1, 2, 3, action=lambda trainer: history.append(trainer.model[0].running_mean.clone())))
