@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from accel_trainer import TrainerConfig, load_config, set_seed
 from accel_trainer.config.schema import DataConfig, EvalConfig, OptimizerConfig, ScheduleConfig, TrainConfig
-from accel_trainer.protein import DatasetConfig, E1Trainer, MaskingConfig, ModelConfig
+from accel_trainer.protein import DatasetConfig, E1Trainer, MaskingConfig, ModelConfig, SplitReport
 
 
 @dataclass
@@ -33,7 +33,8 @@ def main() -> None:
     model = config.model.build()
     train_data, eval_data = config.dataset.build()
     collator = config.masking.build(pad_to_multiple_of=config.data.length_multiple)
-    trainer = E1Trainer(model, train_data, eval_data, config=config, collate_fn=collator)
+    report = SplitReport(train_data, eval_data)
+    trainer = E1Trainer(model, train_data, eval_data, config=config, collate_fn=collator, callbacks=[report])
     trainer.fit()
     trainer.accelerator.print(f"model       {trainer.export(trainer.run_dir / 'export')}")
 

@@ -13,6 +13,9 @@ from accel_trainer import __version__
 from accel_trainer.errors import AccelTrainerError, RunError
 
 _CURVE_WIDTH = 40
+_TRAIN_EXAMPLES = """examples:
+  accel-trainer train table.path=assay.csv table.target=Tm model.pretrained=facebook/esm2_t6_8M_UR50D
+  accelerate launch -m accel_trainer.cli train table.path=assay.csv model.pretrained=FOLDER model.frozen=false"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="accel-trainer",
-        description="Find, compare, verify and share training runs.",
+        description="Find, compare, verify and share training runs, and use protein models.",
         epilog="RUN is a run's number, name or folder, or latest.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -65,7 +68,51 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("repo", metavar="REPO", help="as in user/model")
     push.add_argument("--push", choices=["best", "last", "checkpoints"], default="best", help="what (default: best)")
     push.add_argument("--public", action="store_true", help="allow a public repo")
+    _add_protein_commands(commands)
     return parser
+
+
+def _add_protein_commands(commands: Any) -> None:
+    def add(name: str, command: Callable[..., None], model: str, source: str, sources: str, output: str) -> Any:
+        options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        options.set_defaults(command=command)
+        options.add_argument("model", metavar="MODEL", help=f"a folder or Hub repo with {model}")
+        options.add_argument(source, metavar=source.upper(), help=sources)
+        options.add_argument("--out", metavar="FILE", help=f"default: the input's name with {output}, in this folder")
+        options.add_argument("--column", help="the table's column of sequences or mutants (default: found by its name)")
+        options.add_argument("--skip-invalid", action="store_true", help="skip and count bad rows instead of stopping")
+        options.add_argument("--batch-tokens", type=int, metavar="N", help="default: 2048 on a CPU, else 16384")
+        return options
+
+    language_model, wild_type = "E1, or a masked protein model such as ESM-2", "a sequence, or a FASTA file with it"
+    score = add("score", _score, language_model, "table", "a CSV or TSV file with a mutant column", "_scores.csv")
+    score.add_argument("--wild-type", help=f"{wild_type} (default: from the table, else from --homologs)")
+    score.add_argument("--offset", type=int, default=1, help="the number of the wild type's first residue (default: 1)")
+    score.add_argument("--method", default="masked", help="masked (the default), or wild_type for one forward pass")
+    score.add_argument("--measured", metavar="COLUMN", help="measurements to correlate with (default: found by name)")
+    score.add_argument("--homologs", metavar="FILE", help="for E1: an alignment or a FASTA file")
+    score.add_argument("--contexts", type=int, default=3, help="draws of homologs to average over (default: 3)")
+    score.add_argument("--max-row-tokens", type=int, default=4096, help="tokens of homologs and query (default: 4096)")
+    score.add_argument("--seed", type=int, default=0, help="decides the draws of homologs (default: 0)")
+
+    embed = add("embed", _embed, language_model, "sequences", "a FASTA file or a table", "_embeddings.safetensors")
+    embed.add_argument("--per-residue", action="store_true", help="a vector for each residue, not for each protein")
+
+    train = commands.add_parser(
+        "train",
+        help=_train.__doc__,
+        description=_train.__doc__,
+        epilog=_TRAIN_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    train.set_defaults(command=_train)
+    train.add_argument("settings", metavar="KEY=VALUE", nargs="*", help="settings, or config=FILE.yaml")
+    train.add_argument("--list-settings", action="store_true", help="print every setting with its default")
+
+    export = "the export of `accel-trainer train`"
+    predict = add("predict", _predict, export, "table", "a table or a FASTA file", "_predictions.csv")
+    predict.add_argument("--wild-type", help=f"for a table of mutations: {wild_type} (default: as in training)")
+    predict.add_argument("--offset", type=int, help="the number of its first residue (default: as in training)")
 
 
 def _runs(arguments: argparse.Namespace) -> None:
@@ -173,6 +220,38 @@ def _push(arguments: argparse.Namespace) -> None:
     from accel_trainer.hub.publisher import push_run
 
     print(push_run(run, arguments.repo, private=not arguments.public, push=arguments.push))
+
+
+def _score(arguments: argparse.Namespace) -> None:
+    """score a table of mutants with a protein language model"""
+    from accel_trainer.protein.commands import score_table
+
+    score_table(arguments)
+
+
+def _embed(arguments: argparse.Namespace) -> None:
+    """write the embeddings of a file's proteins as safetensors"""
+    from accel_trainer.protein.commands import embed_file
+
+    embed_file(arguments)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    """train and test a model that predicts a table's column from its proteins"""
+    from accel_trainer.config.usage import usage
+    from accel_trainer.protein.supervised import job, settings
+
+    if arguments.list_settings:
+        print(usage(settings.SupervisedConfig, "accel-trainer train"))
+    else:
+        job.train(arguments.settings)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    """add a trained model's predictions to a table"""
+    from accel_trainer.protein.supervised.job import predict_table
+
+    predict_table(arguments)
 
 
 def _find(reference: str, root: str | None, or_checkpoint: bool = False) -> Path:

@@ -22,8 +22,8 @@ FIRST_HEADER = re.compile(rb"^[ \t]*>", re.MULTILINE)
 class BadRecord(Exception):
     """Why a record cannot be used, and how many lines into its sequence the cause lies."""
 
-    def __init__(self, cause: str, lines_in: int = -1) -> None:
-        self.cause, self.lines_in = cause, lines_in
+    def __init__(self, cause: str, lines_in: int = -1, cure: str = "") -> None:
+        self.cause, self.lines_in, self.cure = cause, lines_in, cure
 
 
 def split_records(blocks: Iterable[bytes], path: Path) -> Iterator[tuple[int, bytes, bytes]]:

@@ -1,57 +1,32 @@
 """A dataset of rows of homologs and a query, drawn from alignments."""
 
-import logging
+from collections.abc import Iterator
 from copy import copy
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from accel_trainer.errors import ConfigError
-from accel_trainer.protein.cache import CacheWriter, open_cache
-from accel_trainer.protein.reading import SequenceFile, residues
+from accel_trainer.protein import splits
+from accel_trainer.protein.alignments import (
+    MIN_COVERAGE,
+    coverages,
+    draw_weighted,
+    identities,
+    matching_start,
+    residue_columns,
+    write_family,
+)
+from accel_trainer.protein.alignments import count_neighbours as count_neighbours
+from accel_trainer.protein.cache import CacheWriter, digest, open_cache, warn_once
 from accel_trainer.protein.sources import files_in, open_files
-from accel_trainer.protein.store import SequenceStore, hold_out, write_sequences
+from accel_trainer.protein.store import SequenceStore, hold_out
 from accel_trainer.seeding import derive_seed
 
-logger = logging.getLogger(__name__)
-
-_GAP = ord("-")
-_NEIGHBOUR_IDENTITY = 0.8
-_MINUTES_OF_COMPARISONS = 3e11
-
-
-def identities(columns: np.ndarray, member: int) -> np.ndarray:
-    """For each sequence, the share of `member`'s residues in match columns that it has too.
-
-    `columns` has shape (match columns, sequences), so the sum runs over long rows of bytes, which NumPy does fastest.
-    """
-    own = columns[:, member]
-    filled = own != _GAP
-    same = columns == np.where(filled, own, 0)[:, None]
-    return same.view(np.uint8).sum(axis=0, dtype=np.min_scalar_type(len(own))) / max(np.count_nonzero(filled), 1)
-
-
-def count_neighbours(columns: np.ndarray) -> np.ndarray:
-    """For each sequence, how many are at least 80% identical to it, itself included."""
-    members = range(columns.shape[1])
-    counts = [np.count_nonzero(identities(columns, member) >= _NEIGHBOUR_IDENTITY) for member in members]
-    return np.maximum(np.array(counts, np.int32), 1)
-
-
-def _write_family(writer: CacheWriter, file: SequenceFile) -> None:
-    entries = list(file)
-    matches = np.frombuffer(b"".join(file.match_columns(entry.aligned) for entry in entries), np.uint8)
-    columns = np.ascontiguousarray(matches.reshape(len(entries), -1).T)
-    if columns.size * len(entries) > _MINUTES_OF_COMPARISONS:
-        logger.warning(
-            "%s: weighting its %d members compares every pair, once, which takes minutes or more; to shorten that, "
-            "thin the alignment, as hhfilter does", file.path, len(entries),
-        )  # fmt: skip
-    write_sequences(writer, [residues(entry) for entry in entries])
-    writer.append("columns", columns)
-    writer.append("shapes", np.array(columns.shape, np.int64))
-    writer.append("neighbours", count_neighbours(columns))
+_FAMILIES_CHECKED, _ROWS_CHECKED = 16, 64
+_MANY_ROWS = 0.25  # a problem with the context is reported when it affects this share of the rows or homologs
 
 
 class _Family(NamedTuple):
@@ -60,11 +35,20 @@ class _Family(NamedTuple):
     columns: slice
 
 
+class _Row(NamedTuple):
+    family: _Family
+    numbers: np.ndarray  # the homologs, then the query
+    candidates: int  # how many homologs were drawn, before the limit on tokens
+
+
 class HomologDataset:
     """Rows for `E1Collator` from one alignment or a folder of them, drawn afresh each epoch.
 
     Each family gives up to `queries_per_family` rows an epoch (None: one for each member). Queries and homologs are
     drawn without replacement, with weight 1 / (number of members at least 80% identical).
+
+    `min_coverage` leaves out members that fill less than this share of the first sequence's columns. With
+    `crop="aligned"`, a long homolog is cropped to the query's region; with "random", each is cropped by itself.
     """
 
     def __init__(
@@ -79,7 +63,13 @@ class HomologDataset:
         queries_per_family: int | None = 128,
         skip_invalid: bool = False,
         cache_dir: str | None = None,
+        min_coverage: float | None = None,
+        crop: str | None = None,
     ) -> None:
+        if crop not in (None, "random", "aligned"):
+            raise ConfigError(f"dataset.crop is {crop!r}; use random or aligned")
+        if min_coverage is not None and not 0 <= min_coverage <= 1:
+            raise ConfigError(f"dataset.min_coverage must be from 0 to 1, not {min_coverage}")
         if not 0 <= min_identity <= max_identity <= 1:
             raise ConfigError(
                 f"identities need 0 <= min_identity ({min_identity}) <= max_identity ({max_identity}) <= 1"
@@ -91,7 +81,7 @@ class HomologDataset:
 
         def build(writer: CacheWriter) -> None:
             for file in open_files(source, files, writer, skip_invalid, None, aligned=True):
-                _write_family(writer, file)
+                write_family(writer, file)
 
         cache = open_cache(source, files, ["families", skip_invalid], build, cache_dir)
         self._store = SequenceStore(cache, min(max_tokens, max_row_tokens), source.name)
@@ -104,79 +94,161 @@ class HomologDataset:
             self._families.append(_Family(first, size, slice(start, start + width * size)))
             first, start = first + size, start + width * size
         self._may_be_query = self._may_be_homolog = np.ones(len(self._store), bool)
+        if min_coverage:
+            covered = np.concatenate([coverages(self._columns(family)) for family in self._families])
+            self._may_be_query = self._may_be_homolog = covered >= min_coverage
+        self._name, self._cache_dir, self._align_crops = str(path), cache_dir, crop == "aligned"
+        self._split: dict[str, Any] = {}  # how `split` made this part
         self._seed = self._epoch = 0
-        self._drawn: dict[tuple[int, int], list[np.ndarray]] = {}
+        self._drawn: dict[tuple[int, int], list[_Row]] = {}
         self.cropped = self._store.cropped
         limits = max_tokens, max_row_tokens, max_sequences, min_identity, max_identity, queries_per_family
-        self.fingerprint = "/".join(map(str, [cache.fingerprint, *limits]))
+        # Settings that are newer than some stored runs enter the fingerprint only when they change the rows.
+        newer = [f"coverage {min_coverage}"] * bool(min_coverage) + ["aligned crops"] * self._align_crops
+        self.fingerprint = "/".join(map(str, [cache.fingerprint, *limits, *newer]))
         self._length = self._count_rows()
+        self._warn_of_poor_context(crop_chosen=crop is not None, coverage_chosen=min_coverage is not None)
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        return self._store.sample(self._rows()[index].tolist(), self._seed, self._epoch)
+        row, store = self._rows()[index], self._store
+        numbers = row.numbers.tolist()
+        starts = [store.crop_start(number, self._seed, self._epoch) for number in numbers]
+        if self._align_crops and self.cropped:
+            window = self._window_columns(row.family, numbers[-1])
+            for place, number in enumerate(numbers[:-1]):
+                starts[place] = matching_start(self._residue_columns(row.family, number), window, store.max_residues)
+        return store.sample(numbers, starts)
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.array([self._store.lengths[row].sum() for row in self._rows()], np.int64)
+        return np.array([self._store.lengths[row.numbers].sum() for row in self._rows()], np.int64)
+
+    @property
+    def _members(self) -> splits.Members:
+        return splits.Members(self._store, np.flatnonzero(self._may_be_query | self._may_be_homolog))
+
+    @property
+    def _queries(self) -> splits.Members:
+        return splits.Members(self._store, np.flatnonzero(self._may_be_query))
 
     def set_epoch(self, epoch: int, seed: int = 0) -> None:
         self._epoch, self._seed = epoch, seed
         self._rows()  # now, so that loader workers inherit the rows
 
-    def split(self, eval_share: float) -> tuple[Self, Self]:
-        """Training and held-out parts. Whole families are held out, by a hash of their first sequence.
+    def split(self, eval_share: float, by: str = "hash", identity: float | None = None) -> tuple[Self, Self]:
+        """The training part and the held-out part. Whole families are held out where that is possible.
 
-        Of a single family, members are held out: no training row holds them, and their homologs are training members.
+        Otherwise members are held out: no training row holds them, and their homologs are training members. "hash"
+        goes by a family's first sequence, and warns if many held-out sequences have a near copy in training.
+        "similarity" keeps together all families, or else all members, that have sequences `identity` alike.
         """
+        splits.check_split(by, identity)
+        if by == "column":
+            raise ConfigError("dataset.split=column is for tables; for alignments use similarity")
+        if by == "similarity":
+            return self._split_by_similarity(eval_share, identity)
         hashes = self._store.cache["hashes"]
         held_families = hold_out(hashes[[family.first for family in self._families]], eval_share)
-        if held_families.any():
-            held = homologs = np.repeat(held_families, [family.size for family in self._families])
-        else:
-            held = hold_out(hashes, eval_share)
-            homologs = ~held
-        return self._part(~held, ~held, f"train {eval_share}"), self._part(held, homologs, f"eval {eval_share}")
+        whole = bool(held_families.any())
+        held = held_families[self._family_numbers()] if whole else hold_out(hashes, eval_share)
+        train, held_out = self._parts(held, by=by, share=eval_share, whole_families=whole)
+        if len(held_out):
+            splits.warn_of_near_copies(self._name, train, held_out, "set dataset.split=similarity", self._cache_dir)
+        return train, held_out
 
-    def _part(self, queries: np.ndarray, homologs: np.ndarray, name: str) -> Self:
-        part = copy(self)
-        part._may_be_query, part._may_be_homolog = self._may_be_query & queries, self._may_be_homolog & homologs
-        part._drawn, part._length = {}, part._count_rows()
-        part.fingerprint = f"{self.fingerprint}/{name}"
-        return part
+    def _split_by_similarity(self, share: float, identity: float | None) -> tuple[Self, Self]:
+        members, whole = self._members, False
+        families = self._family_numbers()[members.numbers]
+        if families[0] != families[-1]:
+            found = splits.split_by_similarity(members, share, identity, self._cache_dir, families)
+            whole = bool(found.held.any())
+        if not whole:
+            found = splits.split_by_similarity(members, share, identity, self._cache_dir)
+        splits.require_held_out(found, share, self._name)
+        held = np.zeros(len(self._store), bool)
+        held[members.numbers[found.held]] = True
+        return self._parts(held, by="similarity", share=share, identity=found.identity, whole_families=whole)
+
+    def _parts(self, held: np.ndarray, **how: Any) -> tuple[Self, Self]:
+        detail = how["share"] if how["by"] == "hash" else digest(np.flatnonzero(held).tolist())
+        parts = copy(self), copy(self)
+        choices = ("train", ~held, ~held), ("eval", held, held if how["whole_families"] else ~held)
+        for part, (name, queries, homologs) in zip(parts, choices, strict=True):
+            part._may_be_query, part._may_be_homolog = self._may_be_query & queries, self._may_be_homolog & homologs
+            part._drawn, part._length, part._split = {}, part._count_rows(), how
+            part.fingerprint = f"{self.fingerprint}/{name} {detail}"
+        return parts
+
+    def _family_numbers(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._families)), [family.size for family in self._families])
+
+    def _columns(self, family: _Family) -> np.ndarray:
+        return self._store.cache["columns"][family.columns].reshape(-1, family.size)
+
+    def _residue_columns(self, family: _Family, number: int) -> np.ndarray:
+        inserted = self._store.cache["inserted"][self._store.span(number)]
+        return residue_columns(self._columns(family)[:, number - family.first], inserted)
+
+    def _window_columns(self, family: _Family, number: int) -> slice:
+        """The match columns that this epoch's crop of a sequence spans."""
+        start = self._store.crop_start(number, self._seed, self._epoch)
+        columns = self._residue_columns(family, number)[start : start + self._store.max_residues]
+        return slice(int(columns[0]), int(columns[-1]) + 1)
 
     def _count_rows(self) -> int:
         counts = np.add.reduceat(self._may_be_query, [family.first for family in self._families], dtype=np.int64)
         return int(counts.clip(max=self._queries_per_family or len(self._store)).sum())
 
-    def _rows(self) -> list[np.ndarray]:
-        """Each row's sequence numbers. Epoch 0 is kept beside the current one, since evaluations return to it."""
+    def _rows(self) -> list[_Row]:
+        """Epoch 0 is kept beside the current one, since evaluations return to it."""
         key = self._seed, self._epoch
         if key not in self._drawn:
             self._drawn = {old: rows for old, rows in self._drawn.items() if old == (self._seed, 0) or self._epoch == 0}
             self._drawn[key] = [row for family in self._families for row in self._draw_rows(family)]
         return self._drawn[key]
 
-    def _draw_rows(self, family: _Family) -> list[np.ndarray]:
+    def _draw_rows(self, family: _Family) -> Iterator[_Row]:
         members = slice(family.first, family.first + family.size)
-        cache, lengths = self._store.cache, self._store.lengths[members]
-        columns, neighbours = cache["columns"][family.columns].reshape(-1, family.size), cache["neighbours"][members]
+        lengths, columns = self._store.lengths[members], self._columns(family)
+        neighbours = self._store.cache["neighbours"][members]
         generator = np.random.default_rng(derive_seed("homologs", self._seed, self._epoch, family.first))
         low, high = self._identity_range
-
-        def draw(allowed: np.ndarray, count: int | None) -> np.ndarray:
-            # Sorting by exponential noise over the weight is drawing by weight without replacement.
-            candidates = np.flatnonzero(allowed)
-            keys = generator.standard_exponential(len(candidates)) * neighbours[candidates]
-            return candidates[np.argsort(keys)[:count]]
-
-        rows = []
-        for query in draw(self._may_be_query[members], self._queries_per_family):
+        for query in draw_weighted(self._may_be_query[members], neighbours, generator)[: self._queries_per_family]:
             identity = identities(columns, query)
             allowed = self._may_be_homolog[members] & (identity >= low) & (identity <= high)
             allowed[query] = False
-            homologs = draw(allowed, self._max_sequences - 1)
+            if self._align_crops and self._store.cache["residue_counts"][members][query] > self._store.max_residues:
+                window = columns[self._window_columns(family, family.first + query)]
+                allowed &= coverages(window, query) >= MIN_COVERAGE
+            homologs = draw_weighted(allowed, neighbours, generator)[: self._max_sequences - 1]
             fitting = homologs[np.cumsum(lengths[homologs]) + lengths[query] <= self._max_row_tokens]
-            rows.append(family.first + np.append(fitting, query))
-        return rows
+            yield _Row(family, family.first + np.append(fitting, query), len(homologs))
+
+    def _warn_of_poor_context(self, crop_chosen: bool, coverage_chosen: bool) -> None:
+        """Draw some rows, and say if their homologs will be of little use."""
+        families = [family for family in self._families if family.size > 1]
+        families = families[:: max(len(families) // _FAMILIES_CHECKED, 1)]
+        rows = [row for family in families for row in islice(self._draw_rows(family), _ROWS_CHECKED)]
+        if not rows or self._max_sequences == 1:
+            return
+        alone = [row for row in rows if len(row.numbers) == 1]
+        if len(alone) >= _MANY_ROWS * len(rows):
+            cure = "widen the range from dataset.min_identity to dataset.max_identity, or set dataset.homologs=false"
+            if sum(row.candidates > 0 for row in alone) >= len(alone) / 2:
+                cure = f"raise dataset.max_row_tokens ({self._max_row_tokens}), or lower dataset.max_tokens"
+            warn_once(f"{self._name}: {len(alone) / len(rows):.0%} of the sampled rows have no homolog; {cure}")
+        if self.cropped and not crop_chosen:
+            warn_once(
+                f"{self._name}: a long query and its homologs are each cropped at random, so they may not overlap; "
+                "set dataset.crop=aligned to crop the homologs to the query's region"
+            )
+        covered = {family.first: coverages(self._columns(family)) for family in families}
+        drawn = np.concatenate([covered[row.family.first][row.numbers - row.family.first] for row in rows])
+        if (fragments := np.mean(drawn < MIN_COVERAGE)) >= _MANY_ROWS and not coverage_chosen:
+            warn_once(
+                f"{self._name}: {fragments:.0%} of the sequences in the sampled rows are fragments that cover under "
+                f"{MIN_COVERAGE:.0%} of the alignment; set dataset.min_coverage={MIN_COVERAGE} to leave them out"
+            )

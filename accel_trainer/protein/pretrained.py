@@ -19,25 +19,31 @@ logger = logging.getLogger(__name__)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+def parse_repo(source: str | Path) -> tuple[str, str | None]:
+    """The repo id and the revision in `user/model[@revision]`. What looks like a mistyped local path is refused."""
+    repo = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?", str(source))
+    if not repo or isinstance(source, Path) or Path(source).expanduser().parent.is_dir():
+        raise CheckpointError(f"{source} is not a folder; give the folder that holds config.json, or hf://user/model")
+    return repo[1], repo[2]
+
+
 def find_pretrained(source: str | Path, *, weights: bool = True, revision: str | None = None) -> Path:
     """The folder itself, or a download of the Hub repo `user/model[@revision]`, with or without `hf://`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    repo = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/[\w.-]+)(?:@(.+))?", str(source))
-    if not repo or isinstance(source, Path) or folder.parent.is_dir():
-        raise CheckpointError(f"{source} is not a folder; give the folder that holds config.json, or hf://user/model")
+    repo, named_revision = parse_repo(source)
 
     from huggingface_hub import snapshot_download
 
-    if repo[1].lower().startswith("profluent-bio/"):
+    if weights and repo.lower().startswith("profluent-bio/"):
         logger.warning(
             "The weights of %s have their own licence, with attribution terms that also cover what you train from "
-            "them. Read it at https://huggingface.co/%s before you share a model.", repo[1], repo[1],
+            "them. Read it at https://huggingface.co/%s before you share a model.", repo, repo,
         )  # fmt: skip
     patterns = ["config.json", "model*.safetensors", _INDEX] if weights else ["config.json"]
     try:
-        return Path(snapshot_download(repo[1], revision=revision or repo[2], allow_patterns=patterns))
+        return Path(snapshot_download(repo, revision=revision or named_revision, allow_patterns=patterns))
     except Exception as error:  # the client's transport errors differ between its releases
         reason = str(error).strip().partition("\n")[0]
         raise HubError(
@@ -75,7 +81,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 def write_weights(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Into a folder that has its `config.json` already."""
-    # The copies part tied weights, which safetensors refuses.
+    # Copies, because safetensors refuses tied weights that share memory.
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(copies, folder / _WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / _WEIGHTS)  # safetensors ignores the umask

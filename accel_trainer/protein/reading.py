@@ -3,15 +3,15 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from accel_trainer.errors import DataError
-from accel_trainer.protein import tables
+from accel_trainer.protein import suspects, tables
 from accel_trainer.protein.fasta import FIRST_HEADER, GAPS, BadRecord, clean_sequence, split_records
-from accel_trainer.protein.text import decode, read_blocks
+from accel_trainer.protein.text import AFTER_NUL, decode, read_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ _UPPER = bytes.maketrans(ascii_lowercase.encode(), ascii_lowercase.upper().encod
 _ALIGNMENT_SIGNS = re.compile(rb"\A#(A3M|[\d,]+\t[\d,]+\n)|^>(ss_pred|ss_conf|ss_dssp|aa_dssp|sa_dssp)\b", re.MULTILINE)
 # Only in alignments: elsewhere a protein may well be called sa_12 or consensus. SA_0012 is a locus tag anywhere.
 _ANNOTATION = re.compile(rb"\s*(ss_|aa_|sa_|(?i:ss_(pred|conf|dssp)|[as]a_dssp|(\S*_)?consensus)(\s|$))")
-_MISSING_VALUES = {"NA", "NaN", "nan", "None", "null", "NULL"}
+# ColabFold starts a complex's alignment with its chains' lengths, and joins the chains' names with tabs.
+_COMPLEX = re.compile(rb"\A\s*(#\d+(,\d+)+\t|>101\t102\s)")
 # Words that a spreadsheet leaves in the sequence column. In upper case, most could be peptides.
 _LABELS = re.compile(r"(?i:(grand |sub)?total|sequence)|Sum|Mean|Average|Median|Count")
 _THREE_LETTER_CODES = re.compile(
@@ -41,7 +42,7 @@ def read_sequences(path: str | Path, *, skip_invalid: bool = False, column: str 
     A record that is no protein raises a DataError, or with `skip_invalid` is left out and counted in a warning.
     """
     for entry in SequenceFile(path, skip_invalid, column):
-        yield Record(_first_word(entry.header) if entry.cells is None else decode(entry.header), _text(entry))
+        yield Record(entry.id, _text(entry))
 
 
 def read_table(
@@ -52,7 +53,12 @@ def read_table(
     entries = list(file.entries())
     if file.table is None:
         raise DataError(f"{path} is not a table; give a CSV or TSV file with a sequence column")
-    rows: list[dict[str, Any]] = [{**(entry.cells or {}), "sequence": _text(entry)} for entry in entries]
+    rows: list[dict[str, Any]] = [{**file.ungapped_cells(entry), "sequence": _text(entry)} for entry in entries]
+    if len(rows) > 1 and len({row["sequence"] for row in rows}) == 1:
+        logger.warning(
+            "%s: all %d rows have the same sequence. If that is the wild type, add a column `mutated_sequence`, or "
+            "name the right one with `column`.", path, len(rows),
+        )  # fmt: skip
     invalid = set()
     for name in numbers:
         key = tables.column_key(name)
@@ -70,11 +76,27 @@ def read_table(
     return [row for index, row in enumerate(rows) if index not in invalid]
 
 
+def clean_protein(sequence: str | Record, name: str) -> str:
+    """A sequence that was passed in code, cleaned as one from a file is. `name` is for the error message."""
+    text = getattr(sequence, "sequence", sequence)
+    if not isinstance(text, str):
+        raise DataError(f"{name} must be a string of residues, not {type(text).__name__}")
+    try:
+        return clean_sequence(text.encode()).translate(_UPPER, GAPS).decode()
+    except BadRecord as problem:
+        raise DataError(f"{name} is not a protein sequence: {problem.cause}") from None
+
+
 class Entry(NamedTuple):
     line: int
     header: bytes
     aligned: bytes  # with its gaps, in the case it was written in
-    cells: dict[str, str] | None = None
+    cells: dict[str, str] | None = None  # of a table's row, by column name
+    row: list[str] | None = None  # and in order
+
+    @property
+    def id(self) -> str:
+        return _first_word(self.header) if self.cells is None else decode(self.header)
 
 
 def residues(entry: Entry) -> bytes:
@@ -111,7 +133,8 @@ class SequenceFile:
         self._skip_invalid, self._column, self._aligned = skip_invalid, column, aligned
         self._warn, self._on_bytes = warn, on_bytes
         self._skipped, self._first_problem = 0, ""
-        self._has_case = True
+        self.has_case = True
+        self._doubts: dict[str, list[Any]] = {}  # for each kind, the number of records and the first one's place
 
     def __iter__(self) -> Iterator[Entry]:
         count = 0
@@ -135,12 +158,32 @@ class SequenceFile:
         yield from entries
 
     def match_columns(self, aligned: bytes) -> bytes:
-        return aligned.translate(None, _INSERTIONS) if self._has_case else aligned.upper().replace(b".", b"-")
+        return aligned.translate(None, _INSERTIONS) if self.has_case else aligned.upper().replace(b".", b"-")
 
-    def reject(self, line: int, name: str, cause: str) -> None:
+    def ungapped_cells(self, entry: Entry) -> dict[str, str]:
+        """A row's cells. One with a label for each place in a gapped sequence loses the gaps, as the sequence does."""
+        cells = dict(entry.cells or {})
+        kept = [index for index, letter in enumerate(entry.aligned) if letter not in GAPS]
+        if self.table is None or len(kept) == len(entry.aligned):
+            return cells
+        for name, text in cells.items():
+            if len(text) != len(entry.aligned) or name in (self.table.sequence_column, *tables.ID_COLUMNS):
+                continue
+            if all(text[index] in "-._" for index in set(range(len(text))) - set(kept)):
+                cells[name] = "".join(text[index] for index in kept)
+            elif not tables.is_number(text):
+                doubt = f"lose gaps that {name!r} does not have, which shifts it if it labels each residue; ungap both"
+                self._doubt(doubt, entry.line, text)
+        return cells
+
+    def _doubt(self, kind: str, line: int, text: str) -> None:
+        self._doubts.setdefault(kind, [0, f"line {line}, {text[:40]!r}"])[0] += 1
+
+    def reject(self, line: int, name: str, cause: str, cure: str = "") -> None:
         problem = f"line {line}, record {name[:60]!r}: {cause}"
         if not self._skip_invalid:
-            raise DataError(f"{self.path}, {problem}; mend it, or set skip_invalid to leave such records out")
+            cure = cure or "correct it, or set skip_invalid to leave such records out"
+            raise DataError(f"{self.path}, {problem}; {cure}")
         self._skipped += 1
         self._first_problem = self._first_problem or problem
 
@@ -150,16 +193,24 @@ class SequenceFile:
             raise DataError(f"{self.path} holds no usable sequence" + (f": {skipped}" if self._skipped else ""))
         if self._skipped:
             self._warn(f"{self.path}: {skipped}")
+        for kind, (records, first) in self._doubts.items():
+            self._warn(f"{self.path}: {records:,} record(s) (the first: {first}) {kind}")
 
     def _parse(self) -> Iterator[Entry]:
         blocks = read_blocks(self.path, self._on_bytes)
         first = next(blocks, b"") + next(blocks, b"")
         blocks = chain([first], blocks)
         fasta_start = FIRST_HEADER.search(first)
-        table = tables.find_header(first[: fasta_start.start()] if fasta_start else first, self._column)
+        wanted = [tables.column_key(self._column)] if self._column else tables.SEQUENCE_COLUMNS
+        table = tables.find_header(first[: fasta_start.start()] if fasta_start else first, wanted)
         # Above FASTA records, any text may stand. A table's cell may begin with '>' too, but its row has delimiters.
         if fasta_start and not (table and table.delimiter.encode() in first[fasta_start.end() :].split(b"\n", 2)[0]):
             self._check_preamble(first[: fasta_start.start()])
+            if _COMPLEX.match(first):
+                raise DataError(
+                    f"{self.path} is the alignment of a complex, whose chains would be read as one protein; "
+                    "give one alignment for each chain, as a search with that chain alone makes"
+                )
             return self._fasta_entries(blocks, looks_aligned=bool(_ALIGNMENT_SIGNS.search(first)))
         if table and not self._aligned:
             self.table = table
@@ -177,38 +228,74 @@ class SequenceFile:
     def _fasta_entries(self, blocks: Iterable[bytes], looks_aligned: bool) -> Iterator[Entry]:
         must_align = self._aligned or has_ending(self.path, ALIGNMENT_ENDINGS)
         annotated = must_align or looks_aligned
-        width = None
-        for line, header, body in split_records(blocks, self.path):
+        width, query = None, None
+        for line, marked_header, body in split_records(blocks, self.path):
+            header = marked_header.removeprefix(AFTER_NUL)
             if annotated and _ANNOTATION.match(header):
                 continue
             try:
                 aligned = clean_sequence(body)
+                if not (aligned.isupper() and len(aligned) + body.count(b"\n") == len(body)):
+                    self._check_lines(line, body, annotated)
+                if len(body) < suspects.MAX_PLACEHOLDER_BYTES and not annotated:
+                    self._check_placeholder(line, body.strip())
+                if self._aligned and header != marked_header and query not in (None, aligned) and aligned.isalpha():
+                    raise DataError(
+                        f"{self.path}, line {line}: a second alignment starts here, with another query; "
+                        "put each alignment in a file of its own, and give their folder"
+                    )
                 if must_align:
                     width = self._check_width(aligned, width)
             except BadRecord as problem:
-                self.reject(line + 1 + problem.lines_in, _first_word(header), problem.cause)
+                self.reject(line + 1 + problem.lines_in, _first_word(header), problem.cause, problem.cure)
             else:
+                query = query or aligned
                 yield Entry(line, header, aligned)
+
+    def _check_lines(self, line: int, body: bytes, aligned: bool) -> None:
+        if b"\n" in body.strip() and (lost := suspects.find_lost_header(body, aligned)):
+            if lost.certain:
+                raise BadRecord(f"{lost.text[:40]!r} looks like a header that has lost its '>'", lost.lines_in)
+            doubt = "have a line that is read as residues; if it is a header, put a '>' before it"
+            self._doubt(doubt, line + 1 + lost.lines_in, lost.text)
+
+    def _check_placeholder(self, line: int, text: bytes) -> None:
+        if suspects.is_placeholder(text):
+            doubt = "look like placeholders, but are read as peptides; remove them, or fill in their sequences"
+            self._doubt(doubt, line, decode(text))
 
     def _check_width(self, aligned: bytes, query_width: int | None) -> int:
         if query_width is None:
-            self._has_case = not aligned.islower()  # in a file that is all lower case, none of it marks insertions
+            self.has_case = not aligned.islower()  # in a file that is all lower case, none of it marks insertions
         width = len(self.match_columns(aligned))
-        if query_width not in (None, width) and (self._has_case or self._aligned):
+        if query_width not in (None, width) and (self.has_case or self._aligned):
             cause = f"the alignment is ragged, with {width} match columns here and {query_width} in the query"
-            named = has_ending(self.path, ALIGNMENT_ENDINGS)
-            raise BadRecord(cause if named else f"{cause} (sequences that are not aligned need dataset.homologs=false)")
+            if has_ending(self.path, ALIGNMENT_ENDINGS):
+                raise BadRecord(cause)
+            raise BadRecord(cause, cure="for sequences that are not aligned, set dataset.homologs=false")
         return width
+
+    def _choose_column(self, table: tables.Header, rows: list[list[str]]) -> tables.Header:
+        """Where several columns hold sequences, the mutants' is the one to read."""
+        cells = [dict(zip(table.names, row + [""] * len(table.names), strict=False)) for row in rows]
+        chosen = suspects.find_mutant_column(table, cells) or table.sequence_column
+        known = {*tables.SEQUENCE_COLUMNS, *suspects.MUTANT_SEQUENCE_COLUMNS, table.sequence_column}
+        if others := set(table.names) & known - {chosen}:
+            reason = "" if chosen == table.sequence_column else ", which repeats the wild type"
+            self._warn(
+                f"{self.path}: sequences are read from the column {chosen!r}, not from "
+                f"{table.sequence_column if reason else min(others)!r}{reason}; set `column` to choose"
+            )
+        return table._replace(sequence_column=chosen)
 
     def _table_entries(self, blocks: Iterable[bytes], table: tables.Header) -> Iterator[Entry]:
         id_column = next((name for name in tables.ID_COLUMNS if name in table.names), None)
         count = len(table.names)
-        if not self._column and (others := set(table.names) & set(tables.SEQUENCE_COLUMNS) - {table.sequence_column}):
-            self._warn(
-                f"{self.path}: sequences are read from the column {table.sequence_column!r}, not from "
-                f"{min(others)!r}; set `column` to choose"
-            )
-        for number, (line, values) in enumerate(tables.split_rows(blocks, table, self.path), start=1):
+        rows = tables.split_rows(blocks, table, self.path)
+        first_rows = list(islice(rows, _RECORDS_JUDGED))
+        if not self._column:
+            self.table = table = self._choose_column(table, [values for _, values in first_rows])
+        for number, (line, values) in enumerate(chain(first_rows, rows), start=1):
             cells = dict(zip(table.names, values + [""] * count, strict=False))
             name = cells[id_column] if id_column else str(number)
             text = cells[table.sequence_column]
@@ -217,8 +304,10 @@ class SequenceFile:
                     raise BadRecord(f"the row has {len(values)} cells and the header {count} (an unquoted delimiter?)")
                 if _LABELS.fullmatch(text):
                     raise BadRecord(f"{text!r} looks like the label of a summary or header row, not a sequence")
-                aligned = clean_sequence(b"" if text in _MISSING_VALUES else text.encode())
+                aligned = clean_sequence(b"" if text in tables.MISSING_VALUES else text.encode())
             except BadRecord as problem:
                 self.reject(line, name, problem.cause)
             else:
-                yield Entry(line, name.encode(), aligned, cells)
+                if len(text) < suspects.MAX_PLACEHOLDER_BYTES:
+                    self._check_placeholder(line, text.encode())
+                yield Entry(line, name.encode(), aligned, cells, (values + [""] * count)[:count])

@@ -1,13 +1,13 @@
 """Tokenised sequences laid end to end in a cache, and how they are cropped and held out."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from accel_trainer.errors import ConfigError
 from accel_trainer.protein.cache import Cache, CacheWriter, warn_once
-from accel_trainer.protein.tokenizer import BOUNDARY_LENGTH, CLOSING, LETTERS_TO_IDS, OPENING
+from accel_trainer.protein.tokenizer import BOUNDARY_LENGTH, CLOSING, IDS_TO_LETTERS, LETTERS_TO_IDS, OPENING
 from accel_trainer.seeding import derive_seed
 
 
@@ -38,25 +38,39 @@ class SequenceStore:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def sample(self, numbers: Sequence[int], seed: int, epoch: int) -> dict[str, np.ndarray]:
-        """The row made of these sequences."""
-        row = b"".join(OPENING + self._window(number, seed, epoch) + CLOSING for number in numbers)
+    def sample(self, numbers: Sequence[int], starts: Sequence[int]) -> dict[str, np.ndarray]:
+        """The row made of these sequences, each cropped from its residue in `starts`."""
+        windows = [self.tokens(n)[start : start + self.max_residues] for n, start in zip(numbers, starts, strict=True)]
+        row = b"".join(OPENING + window.tobytes() + CLOSING for window in windows)
         return {"input_ids": np.frombuffer(row, np.uint8).astype(np.int64)}
 
-    def _window(self, number: int, seed: int, epoch: int) -> bytes:
-        count = int(self.cache["residue_counts"][number])
-        start = int(self._ends[number]) - count
-        if count > self.max_residues:
-            start += derive_seed("crop", seed, epoch, int(self.cache["hashes"][number])) % (
-                count - self.max_residues + 1
-            )
-        return self.cache["tokens"][start : start + min(count, self.max_residues)].tobytes()
+    def span(self, number: int) -> slice:
+        """Where a sequence lies in the cache's arrays that have one entry for each residue."""
+        end = int(self._ends[number])
+        return slice(end - int(self.cache["residue_counts"][number]), end)
+
+    def tokens(self, number: int) -> np.ndarray:
+        return self.cache["tokens"][self.span(number)]
+
+    def crop_start(self, number: int, seed: int, epoch: int) -> int:
+        excess = int(self.cache["residue_counts"][number]) - self.max_residues
+        if excess <= 0:
+            return 0
+        return derive_seed("crop", seed, epoch, int(self.cache["hashes"][number])) % (excess + 1)
+
+    def letters(self, numbers: Iterable[int]) -> Iterator[bytes]:
+        """These sequences, uncropped, as ASCII."""
+        return (self.tokens(number).tobytes().translate(IDS_TO_LETTERS) for number in numbers)
+
+
+def check_share(share: float) -> None:
+    if not 0 <= share < 1:
+        raise ConfigError(f"dataset.eval_share must be at least 0 and below 1, not {share}")
 
 
 def hold_out(hashes: np.ndarray, share: float) -> np.ndarray:
     """Which items are held out. Equal hashes go together, and neither side is empty if there are two that differ."""
-    if not 0 <= share < 1:
-        raise ConfigError(f"dataset.eval_share must be at least 0 and below 1, not {share}")
+    check_share(share)
     if share == 0:
         return np.zeros(len(hashes), bool)
     return (hashes <= max(share * 2**32, int(hashes.min()))) & (hashes < hashes.max())

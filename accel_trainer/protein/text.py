@@ -13,6 +13,8 @@ from accel_trainer.errors import DataError
 MAX_LINE_BYTES = 4 * 2**20
 MAX_RECORD_BYTES = 8 * 2**20
 _BLOCK_BYTES = 2**20
+# MMseqs2 and ColabFold end each alignment with a NUL byte. This character after a '>' records that one came before.
+AFTER_NUL = b"\x1e"
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -20,7 +22,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-# With no mark, where the zero bytes lie among the first four gives a wide encoding away.
+# Without a byte-order mark, the places of the zeros in the first four bytes identify UTF-16 and UTF-32.
 _ZEROS = {"x000": "utf-32-le", "000x": "utf-32-be", "x0x0": "utf-16-le", "0x0x": "utf-16-be"}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
@@ -44,7 +46,7 @@ def decode(text: bytes) -> str:
 
 
 def read_blocks(path: Path, on_bytes: Callable[[int], object] | None = None) -> Iterator[bytes]:
-    """`on_bytes` is told of each further stretch of the file on disk that has been read."""
+    """`on_bytes` is called with the number of bytes that each read took from the file on disk."""
     lines_before, rest = 0, b""
     try:
         with path.open("rb") as file:
@@ -75,6 +77,8 @@ def _tidy(block: bytes) -> bytes:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b"\xef" in block:
         block = block.replace(codecs.BOM_UTF8, b"")  # files joined end to end have marks in the middle
+    if b"\0" in block:
+        block = block.replace(b"\0>", b">" + AFTER_NUL)
     for filler in (b"\0", b"\x1a"):  # database separators, and DOS's end of file
         if filler in block:
             block = block.replace(filler, b" ")

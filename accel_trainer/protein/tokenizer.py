@@ -14,6 +14,7 @@ OPENING = bytes([VOCAB["<bos>"], VOCAB["1"]])
 CLOSING = bytes([VOCAB["2"], VOCAB["<eos>"]])
 BOUNDARY_LENGTH = len(OPENING + CLOSING)
 LETTERS_TO_IDS = bytes.maketrans(ascii_uppercase.encode(), bytes(VOCAB[letter] for letter in ascii_uppercase))
+IDS_TO_LETTERS = bytes.maketrans(bytes(VOCAB[letter] for letter in ascii_uppercase), ascii_uppercase.encode())
 
 
 def get_tokenizer() -> Tokenizer:

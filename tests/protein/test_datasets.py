@@ -1,6 +1,9 @@
+import gc
 import os
 import pickle
+import zlib
 from collections import Counter
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +40,35 @@ def test_cache_is_reused_until_the_source_changes(tmp_path):
     os.utime(path, ns=(source.st_atime_ns, source.st_mtime_ns))
     changed = SequenceDataset(path)
     assert rows_of(changed) == [["MKW"], ["EF"]] and rows_of(first) == [["MKV"], ["EF"]]
-    assert len(list((tmp_path / "cache").rglob("tokens"))) == 1
     assert changed.fingerprint != first.fingerprint == SequenceDataset(write_fasta("b", ["MKV", "EF"])).fingerprint
+
+
+def test_a_cache_is_deleted_only_when_no_job_can_be_using_it(tmp_path):
+    def versions():
+        return set((tmp_path / "cache").rglob("tokens"))
+
+    path = write_fasta("a.fasta", ["MKV"])
+    in_use = SequenceDataset(path)
+    (first,) = versions()
+    inode = first.stat().st_ino
+    path.chmod(0o600)
+    path.touch()
+    SequenceDataset(path)
+    assert versions() == {first} and first.stat().st_ino == inode
+
+    SequenceDataset(write_fasta(path, ["MKW"]))
+    (second,) = versions() - {first}
+    assert first.exists() and rows_of(pickle.loads(pickle.dumps(in_use))) == [["MKV"]]
+
+    del in_use
+    gc.collect()
+    (mark := second.with_name("opened-on-another-machine")).touch()
+    SequenceDataset(write_fasta(path, ["MKY"]))
+    assert not first.exists() and second.exists()
+
+    os.utime(mark, (0, 0))
+    SequenceDataset(write_fasta(path, ["MKA"]))
+    assert not second.exists()
 
 
 def test_a_damaged_cache_is_rebuilt_and_a_failed_build_leaves_nothing(tmp_path):
@@ -157,9 +187,85 @@ def test_a_search_tools_folder_gives_its_alignments_and_names_the_rest(caplog):
 def test_a_folder_of_unaligned_files():
     write_fasta("data/a.fasta", ["MKV", "MKVLE"])
     Path("data/b.csv").write_text("sequence\nEF\n")
-    with pytest.raises(AccelTrainerError, match=r"dataset\.homologs=false"):
-        DatasetConfig("data").build()
-    assert rows_of(DatasetConfig("data", homologs=False, eval_share=0).build()[0]) == [["MKV"], ["MKVLE"], ["EF"]]
+    for source in "data", "data/*", "**/[ab].*a*", "d?ta":
+        rows = rows_of(DatasetConfig(source, eval_share=0).build()[0])
+        assert rows == [["MKV"], ["MKVLE"], ["EF"]][: 2 if "[" in source else 3]
+    with pytest.raises(AccelTrainerError, match=r"ragged.*dataset\.homologs=false$"):
+        DatasetConfig("data", homologs=True).build()
+    with pytest.raises(AccelTrainerError, match="no file matches"):
+        DatasetConfig("data/*.fa").build()
+
+
+def test_equal_lengths_make_an_alignment_only_if_the_sequences_are_related(caplog):
+    for seed in range(3):
+        write_fasta(f"peptides/{seed}.fasta", proteins(30, 15, 15, seed))
+        write_fasta(f"families/{seed}.fasta", [member.replace("-", "A") for member in family(30, seed=seed)])
+    assert set(map(len, rows_of(DatasetConfig("peptides").build()[0]))) == {1}
+    assert max(map(len, rows_of(DatasetConfig("families/*.fasta", eval_share=0).build()[0]))) == 16
+    assert not caplog.records
+    HomologDataset("peptides")
+    assert "look unrelated to the first" in caplog.text
+
+
+def test_complexes_and_joined_alignments_are_refused():
+    for content, message in [
+        ("#3,2\t1,1\n>101\t102\nMKVEF\n>101\nMKV--\n", "alignment of a complex"),
+        (">101\t102\nMKVEF\n>101\nMKV--\n", "alignment of a complex"),
+        (">101\nMKVEF\n>h\nMKV--\n\0>102\nGGSWY\n", "line 5: a second alignment"),
+        (">101\nMKVEF\n>h\nMKV--\n\0>102\nGGS\n", "line 5: a second alignment"),
+    ]:
+        Path("a.a3m").write_text(content)
+        with pytest.raises(AccelTrainerError, match=message):
+            HomologDataset("a.a3m", skip_invalid=True)
+    Path("a.a3m").write_text("#5\t2\n>101\nMKVEF\n>h\nMKV--\n\0>101\nMKVEF\n>g\nMKVAA\n\0")  # two databases' hits
+    assert len(HomologDataset("a.a3m")) == 4
+
+
+def test_aligned_crops_show_the_querys_region(caplog):
+    query = proteins(1, 400, 400)[0]
+    changed = "".join("A" if index % 10 == 0 else letter for index, letter in enumerate(query))
+    members = [query, "w" * 150 + changed, "-" * 200 + changed[200:], changed[:100] + "-" * 300]
+    path = write_fasta("a.a3m", members)
+
+    def overlaps(dataset):
+        rows = [row for epoch in range(25) for row in rows_of(dataset, epoch) if row[-1] in query]
+        return [SequenceMatcher(None, homolog, row[-1]).ratio() > 0.28 for row in rows for homolog in row[:-1]]
+
+    random = HomologDataset(path, 54)
+    assert "dataset.crop=aligned" in caplog.text and np.mean(overlaps(random)) < 0.5
+    caplog.clear()
+    aligned = HomologDataset(path, 54, crop="aligned")
+    assert "dataset.crop=aligned" not in caplog.text and len(overlaps(aligned)) > 25 and all(overlaps(aligned))
+    assert aligned.fingerprint != random.fingerprint == HomologDataset(path, 54, crop="random").fingerprint
+
+
+def test_a_useless_context_is_announced_with_its_setting(caplog):
+    members = family(20, 40)
+    HomologDataset(write_fasta("a.a3m", members))
+    assert not caplog.records
+    HomologDataset("a.a3m", max_row_tokens=60)
+    assert "100% of the sampled rows have no homolog; raise dataset.max_row_tokens" in caplog.text
+    HomologDataset("a.a3m", min_identity=0.94)
+    assert "no homolog; widen the range" in caplog.text
+
+    fragments = [(piece + members[0][2:8]).ljust(40, "-") for piece in proteins(200, 2, 2)]
+    fragments += [(members[0][:4] + piece).ljust(40, "-") for piece in proteins(60, 6, 6)]
+    HomologDataset(write_fasta("b.a3m", members + fragments))
+    assert "set dataset.min_coverage=0.3" in caplog.text
+    caplog.clear()
+    assert members_of(HomologDataset("b.a3m", min_coverage=0.3)) == set(map(ungapped, members)) and not caplog.records
+
+
+def test_default_rows_and_fingerprints_are_those_that_stored_runs_were_trained_on():
+    write_fasta("one.a3m", family(30))
+    for seed in range(4):
+        write_fasta(f"msa/{seed}.a3m", family(9, seed=seed))
+    write_fasta("a.fasta", proteins(50))
+    seen = []
+    for source in "one.a3m", "msa", "a.fasta":
+        for part in DatasetConfig(source, eval_share=0.2, max_tokens=24, max_row_tokens=90).build():
+            seen += [part.fingerprint, rows_of(part, 3, 7)]
+    assert zlib.crc32(repr(seen).encode()) == 2754493759  # as computed by release 0.1.0
 
 
 def test_one_alignment_is_enough_and_training_never_sees_its_held_out_members():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accel_trainer.errors import DataError
-from accel_trainer.protein import SAMPLE_PROTEINS, read_sequences, read_table
+from accel_trainer.protein import SAMPLE_PROTEINS, read_sequences, read_table, split_table
 from tests.protein.samples import proteins
 
 CLEAN = ">a first é\nMKVLAAGIEQ\n>b\nBJOUXZHW\n"
@@ -46,6 +46,8 @@ FASTA_FORMS = {
     "tab": " Entry \tPROTEIN SEQUENCE\tnote\na\tMKVLA AGIEQ\tx, y\nb\tBJOUXZHW\n".encode("utf-16"),
     "titles": "sep=,\nSequence,,\n\n,id,seq\n,,\n,a,MKVLAAGIEQ\n\n# a note\n,b,BJOUXZHW\n,,\n",
     "quotes": 'kd,id,sequence\n>100,"a", "MKVLA\nAGIEQ"\n"1,5",b,BJOUXZHW',
+    "units": "id,sequence,tm\n,(aa),°C\na,MKVLAAGIEQ,54\nb,BJOUXZHW,61\n",
+    "units under the numbers alone": "id;sequence;kd\n;;nM\na;MKVLAAGIEQ;0,5\nb;BJOUXZHW;2\n",
     "joined tables": "\ufeffid,sequence\na,MKVLAAGIEQ\n\ufeffid,sequence\nb,BJOUXZHW\n",
 } | {
     encoding: CLEAN.encode(encoding)
@@ -80,6 +82,8 @@ def test_an_a3m_in_lower_case_is_not_ragged():
         ("a.fa", ">ok\r\nMK\r\n\r\n>bad\r\nMK\r\nV$L\r\n", r"line 6, record 'bad': '\$' at column 2"),
         ("a.fa", ">ok\nMK>bad\nMK0V\n", "line 3, record 'bad': '0' at column 3"),
         ("a.fa", ">ok\nMK\n>bad\nMé\n", "line 4, record 'bad': 'é'"),
+        ("a.fa", ">ok\nMK\n>bad\nMKTAYIAKQR\nP2 phosphatase domain 2\nGGSWY\n", "line 5, record 'bad': 'P2 .*lost its"),
+        ("a.fa", ">bad\nMKTAYIAKQR\nseq2\nGGSWYHEF\n>ok\nMK\n", "line 3, record 'bad': 'seq2' .*lost its"),
         ("a.fa", "# title\n>bad\n>ok\nMK\n", "line 2, record 'bad': it has no residues"),
         ("a.fa", ">ok\nMK\n>bad\n---", "line 3, record 'bad': it has no residues"),
         ("a.fa", "MKVLE" * 12 + "\n>ok\nMK\n", "line 1, record '': a sequence stands above"),
@@ -149,6 +153,13 @@ def test_records_and_line_numbers_across_blocks(newline, indent, monkeypatch):
     [
         (">gene\nATGGCGTACGTTAGCNNA\n", "looks like DNA"),
         (">peptide\nMet-Lys-Val-Leu\n", "three-letter codes"),
+        (">a\nMKTAYIAKQR\nkinase\nGGSWYHEF\n", "line 3, 'kinase') have a line that is read as residues"),
+        (">a\nMKTAYIAKQR\nHYPOTHETICAL PROTEIN\nGGSWYHEF\n", "if it is a header"),
+        (">a\nSequence unavailable\n", "look like placeholders"),
+        *(
+            (f"id,sequence\na,{text}\n", "look like placeholders")
+            for text in ("WT", "not determined", "TBD", "Lysozyme")
+        ),
         ("sequence,mutated_sequence\nMK,MR\n", "not from 'mutated_sequence'"),
     ],
 )
@@ -179,6 +190,53 @@ def test_doubtful_numbers_are_never_guessed(cell, cause):
     with pytest.raises(DataError, match=f"line 3.*{cause}"):
         read_table(path, ["y"])
     assert read_table(path, ["y"], skip_invalid=True) == [{"sequence": "MK", "y": 2}]
+
+
+@pytest.mark.parametrize("name", ["mutant_sequence", "mutated_sequence", "designed"])
+def test_the_mutants_column_is_read_when_the_sequence_column_repeats_the_wild_type(name, caplog):
+    path = write(f"sequence,{name}\nMKTAYIAKQR,MATAYIAKQR\nMKTAYIAKQR,MKGAYIAKQR\n")
+    assert [row["sequence"] for row in read_table(path)] == ["MATAYIAKQR", "MKGAYIAKQR"]
+    assert "repeats the wild type" in caplog.text
+    assert [row["sequence"] for row in read_table(path, column="sequence")] == ["MKTAYIAKQR"] * 2
+    assert "all 2 rows have the same sequence" in caplog.text
+
+
+def test_an_unrelated_second_chain_is_not_taken_for_the_mutant(caplog):
+    assert read("sequence,light\nEVQLVESG,DIQMTQSP\nEVQLVESG,DIVMTQSP\n") == [("1", "EVQLVESG"), ("2", "EVQLVESG")]
+    assert not caplog.records
+
+
+def test_labels_lose_their_gaps_with_the_sequence(caplog):
+    assert read_table(write("sequence,ss3\nMK-TAY,CC-HHH\n")) == [{"sequence": "MKTAY", "ss3": "CCHHH"}]
+    assert not caplog.records
+    read_table(write("sequence,ss3\nMK-TAY,CCEHHH\n"))
+    assert "lose gaps that 'ss3' does not have" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ("split", ["train", "valid", "test"]),
+        ("Set", ["Training", "DEV", "Test set"]),
+        ("usage", ["train", "val", "holdout"]),
+        ("set;validation", ["train;FALSCH", "train;WAHR", "test;"]),
+        ("set;validation", ["train;", "train;VRAI", "test;FAUX"]),
+        ("is_test;validation", ["0;0", "0;1", "1;0"]),
+    ],
+)
+def test_a_tables_own_split(columns, cells):
+    rows = read_table(
+        write(f"sequence;{columns}\n" + "".join(f"MK{'VLE'[n]};{cell}\n" for n, cell in enumerate(cells)))
+    )
+    assert split_table(rows) == {"train": rows[:1], "validation": rows[1:2], "test": rows[2:]}
+
+
+def test_an_unclear_split_is_never_guessed():
+    assert split_table([{"set": "kinases"}, {"set": "lipases"}]) is None
+    with pytest.raises(DataError, match="row 2: 'tset'"):
+        split_table([{"split": "train"}, {"split": "tset"}])
+    with pytest.raises(DataError, match=r"row 1: 'maybe'.*TRUE or FALSE"):
+        split_table([{"set": "train", "validation": "maybe"}])
 
 
 def test_a_named_sequence_column():

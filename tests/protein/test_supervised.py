@@ -1,0 +1,167 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
+
+from accel_trainer.cli import main
+from tests.protein.samples import TINY, proteins, read_csv, tiny_esm, write_fasta
+from tests.support.processes import run_processes
+from tests.support.standin import on_standin
+
+SMALL = "model.hidden_size=16", "model.num_hidden_layers=1"
+
+
+def write_table(header, rows, path="table.csv"):
+    Path(path).write_text("".join(",".join(map(str, row)) + "\n" for row in [header.split(","), *rows]))
+
+
+def train(*settings, folder="run", status=0):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    fixed = "table.path=table.csv", f"run.dir={folder}", "log.trackers=[]", "model.head_size=8", "train.max_epochs=1"
+    last_of_each_key = {setting.partition("=")[0]: setting for setting in (*fixed, *settings)}
+    assert main(["train", *last_of_each_key.values()]) == status
+    return None if status else json.loads(Path(folder, "results.json").read_text())
+
+
+def predict(path, *options, model="run/export"):
+    assert main(["predict", model, str(path), "--out", "out.csv", *options]) == 0
+    return read_csv("out.csv")
+
+
+def charge(sequence):
+    return sum(map(sequence.count, "DEKR")) / len(sequence)
+
+
+def write_regression(count=120):
+    parts = ["train", "test", "train", "valid", "train", "train"] * (count // 6)
+    rows = [(text, 500 + 100 * charge(text), part) for text, part in zip(proteins(count, 8, 12), parts, strict=True)]
+    write_table("sequence,Tm,split", rows)
+    return rows
+
+
+def test_regression_follows_the_split_beats_the_baseline_and_predicts_in_the_targets_units(caplog):
+    rows = write_regression()
+    outcome = train(*SMALL, "table.target=tm", "train.max_epochs=12", "optimizer.params.lr=0.01")
+    assert [row["used_for"][:4] for row in read_csv("run/split.csv")] == [part[:4] for _, _, part in rows]
+    actual = np.array([value for _, value, part in rows if part == "test"])
+    mean = np.mean([value for _, value, part in rows if part == "train"])
+    assert outcome["test"]["baseline"]["rmse"] == pytest.approx(np.sqrt(np.mean((actual - mean) ** 2)))
+    assert outcome["test"]["model"]["rmse"] < outcome["test"]["baseline"]["rmse"] / 2
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+    assert main(["export", "run", "moved"]) == 0
+    shutil.rmtree("run")
+    predicted = predict(write_fasta("new.fasta", [text for text, _, part in rows if part == "test"]), model="moved")
+    errors = np.array([float(row["predicted_Tm"]) for row in predicted]) - actual
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(outcome["test"]["model"]["rmse"], abs=1e-3)
+
+
+def test_a_frozen_esm_classifies_and_its_export_needs_nothing_else():
+    tiny_esm(max_residues=10)
+    sequences = [text + ("WWWW" if n % 3 else "DDDD") for n, text in enumerate(proteins(90, 3, 9))]
+    write_table("sequence,label", [(text, "Soluble" if "DDDD" in text else "insoluble") for text in sequences])
+    outcome = train("model.pretrained=esm", "train.max_epochs=10", "optimizer.params.lr=0.03", "table.test_share=0.2")
+    assert outcome["test"]["model"]["accuracy"] > 0.9 and outcome["test"]["baseline"]["balanced_accuracy"] == 0.5
+    assert "identity" in outcome["split"]["test"]["method"]
+    before, after = load_file("esm/model.safetensors"), load_file("run/export/model.safetensors")
+    assert all(torch.equal(tensor, after[f"encoder.{name}"]) for name, tensor in before.items() if "dense" in name)
+
+    shutil.rmtree("esm")
+    tested = read_csv("run/test_predictions.csv")
+    for old, new in zip(tested, predict(write_fasta("new.fasta", [row["sequence"] for row in tested])), strict=True):
+        assert new["predicted_label"] == old["predicted_label"]
+        assert float(new["probability_Soluble"]) == pytest.approx(float(old["probability_Soluble"]), abs=1e-4)
+
+
+def write_residue_labels():
+    sequences = [f"{text[:3]}-{text[3:]}" for text in proteins(60, 6, 16)]
+    labels = ["".join("-" if letter == "-" else "10"[letter < "L"] for letter in text) for text in sequences]
+    write_table("sequence,target", zip(sequences, labels, strict=True))
+    return labels
+
+
+def test_labels_of_residues_stay_in_step_with_gapped_sequences():
+    labels = write_residue_labels()
+    outcome = train(*SMALL, "train.max_epochs=12", "optimizer.params.lr=0.02")
+    assert outcome["test"]["model"]["accuracy"] == 1 > outcome["test"]["baseline"]["accuracy"]
+    assert [row["predicted_target"] for row in predict("table.csv")] == labels
+
+
+def test_numbers_for_each_residue():
+    write_table(
+        "sequence,y", [(text, " ".join(["NA", *(f"{ord(c) / 10}" for c in text[1:])])) for text in proteins(30)]
+    )
+    assert train(f"model.pretrained={TINY}")["test"]["model"]["rmse"] < 1.5
+    assert all(len(row["predicted_y"].split()) == len(row["sequence"]) for row in predict("table.csv"))
+
+
+def fine_tune_both(prefix):
+    for name, settings in ("tuned", ["model.frozen=false"]), ("frozen", ["table.target=n"]):
+        fixed = "table.path=table.csv", "model.pretrained=esm", "train.max_epochs=1", "data.batch_size=20"
+        sgd = "optimizer.target=torch.optim.SGD", "optimizer.params.lr=0.1", "log.trackers=[]"
+        assert main(["train", *fixed, *sgd, f"run.dir={prefix}-{name}", *settings]) == 0
+
+
+def test_two_processes_train_the_model_that_one_does():
+    from transformers import EsmForMaskedLM
+
+    tiny_esm()
+    EsmForMaskedLM.from_pretrained("esm", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0).save_pretrained(
+        "esm"
+    )
+    write_residue_labels()
+    write_table("sequence,target,n", [(*row.values(), n) for n, row in enumerate(read_csv("table.csv"))])
+    run_processes(fine_tune_both, "two")
+    fine_tune_both("one")
+    weights = {name: load_file(f"{name}/export/model.safetensors") for name in map(str, Path().glob("???-*"))}
+    for name in "tuned", "frozen":
+        torch.testing.assert_close(weights[f"two-{name}"], weights[f"one-{name}"], atol=1e-4, rtol=0)
+    key = "encoder.esm.encoder.layer.0.output.dense.weight"
+    assert not torch.equal(weights["one-tuned"][key], weights["one-frozen"][key])
+
+
+def test_a_table_of_mutations_with_a_split_that_lacks_validation_rows():
+    wild = "MKTAYIAKQRQISFVKSHFS"
+    mutants = [f"{old}{index + 5}{new}" for index, old in enumerate(wild) for new in "WC"]
+    write_table("mutant,DMS_score,set", [(text, n, "train" if n < 30 else "test") for n, text in enumerate(mutants)])
+    outcome = train(*SMALL, f"table.wild_type={wild}", "table.offset=5")
+    assert [part["rows"] for part in outcome["split"].values()] == [27, 10, 3]
+    assert "warning" not in Path("run/train.log").read_text().lower()
+    write_table("mutant", [["K6A"], ["WT"]], "mutants.csv")
+    by_name = [float(row["predicted_DMS_score"]) for row in predict("mutants.csv")]
+    write_table("mutant,sequence", [["K6A", wild], ["WT", wild]], "repeated.csv")
+    for path in write_fasta("new.fasta", ["MA" + wild[2:], wild]), "repeated.csv":
+        assert [float(row["predicted_DMS_score"]) for row in predict(path)] == by_name
+
+
+def test_mistakes_name_their_cause(capsys):
+    first, second, third = proteins(3, 30, 30)
+    for header, rows, message in [
+        ("sequence,tm", [(first, 1.5)], "set table.target"),
+        ("sequence,y", [(first, 1.5), (second, 2), (third, ">90")], "line 4 (row 3): in the column 'y', '>90'"),
+        ("sequence,y", [(first, "HC" * 15), (second, "E" * 29)], "29 labels for 30 residues"),
+        ("sequence,y", [(first, "a"), (second, "a")], "1 distinct value"),
+        ("sequence,y", [(first, 1.5), (first, 2)], "the same sequence"),
+        ("mutant,y", [("K2A", 1.5), ("K2C", 2)], "table.wild_type"),
+        ("sequence,y,split", [(first, 1.5, "train"), (second, 2, "")], "line 3 (row 2): '' in the column 'split'"),
+        ("sequence,y,split", [(first, 1.5, "test"), (second, 2, "test")], "no training rows"),
+    ]:
+        write_table(header, rows)
+        train(status=1)
+        assert message in capsys.readouterr().err
+    assert main(["predict", str(TINY), "table.csv"]) == 1 and "not an export of" in capsys.readouterr().err
+    assert main(["train", "--list-settings"]) == 0 and "table.split_column" in capsys.readouterr().out
+
+
+@on_standin
+def test_the_job_runs_on_a_gpu():
+    write_regression(18)
+    for frozen in "true", "false":
+        outcome = train(f"model.pretrained={TINY}", f"model.frozen={frozen}", "table.target=Tm", folder=frozen)
+        assert outcome["test"]["model"]["rmse"] < 100
+    assert len(predict("table.csv", model="false")) == 18
