@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from accel_trainer.checkpoint.manager import Checkpoints as Checkpoints
     from accel_trainer.config.schema import TrainerConfig as TrainerConfig
     from accel_trainer.config.targets import instantiate as instantiate
+    from accel_trainer.data.mixture import Mixture as Mixture
     from accel_trainer.errors import AccelTrainerError as AccelTrainerError
     from accel_trainer.hub.auth import login as login
     from accel_trainer.optimization.ema import EMA as EMA
@@ -31,6 +32,7 @@ _MODULES = {
     "Callback": "callbacks",
     "Checkpoints": "checkpoint.manager",
     "EMA": "optimization.ema",
+    "Mixture": "data.mixture",
     "Profiler": "profiler",
     "Tracker": "tracking.tracker",
     "TrainState": "state",

@@ -5,6 +5,7 @@ from typing import Any
 
 from accel_trainer.checkpoint.supervised import SupervisedCheckpoints
 from accel_trainer.config.schema import EvalConfig
+from accel_trainer.data.checksums import same_data
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.state import TrainState
@@ -25,7 +26,7 @@ class EarlyStopping:
     def __init__(
         self,
         config: EvalConfig,
-        fingerprints: dict[str, str | None],
+        fingerprints: dict[str, Any],
         checkpoints: SupervisedCheckpoints,
         state: TrainState,
     ) -> None:
@@ -81,9 +82,13 @@ class EarlyStopping:
         if state["metric"] != self._config.metric:
             logger.warning("eval.metric was %s, so best and patience start anew.", state["metric"])
             self._checkpoints.forget_best()
-        elif state["data"] and self._fingerprints and state["data"] != self._fingerprints:
+        elif state["data"] and self._fingerprints and not self._has_same_data(state["data"]):
             logger.warning("The evaluation data has changed, but best and patience still count from the old values.")
         self._copy_best_to_state()
+
+    def _has_same_data(self, stored: dict[str, Any]) -> bool:
+        now = self._fingerprints
+        return stored.keys() == now.keys() and all(same_data(stored[name], now[name]) for name in now)
 
     def _copy_best_to_state(self) -> None:
         self._state.best_step, self._state.best_metric = self._checkpoints.best_step, self._checkpoints.best_metric

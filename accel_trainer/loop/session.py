@@ -192,7 +192,7 @@ class Session:
         self.tracking.reconfigure(config.log.trackers, flatten_config(self.trainer.config))
         self.saver.configure(config)
         earlier = None if is_first else self.early_stopping.state_dict()
-        fingerprints = {name: one.fingerprint() for name, one in eval_sets.items()}
+        fingerprints = {name: one.identity() for name, one in eval_sets.items()}
         self.early_stopping = EarlyStopping(config.eval, fingerprints, self.saver.checkpoints, self.state)
         if earlier is not None:
             self.early_stopping.load_state_dict(earlier)
