@@ -164,7 +164,8 @@ class Trainer:
         The last step then has a checkpoint on disk. After a stop signal it saves, and raises `SystemExit`. To train
         further, raise the limit in `self.config` and call it again.
         """
-        return fit(session_of(self))
+        with session_of(self).public_call("starting fit"):
+            return fit(session_of(self))
 
     def optimize(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any], model: Any = None) -> None:
         """From `train_step`: make one update, with the clipped gradient of all processes' `batches`.
@@ -190,14 +191,16 @@ class Trainer:
         For a dict of sets the keys are `"set/metric"`. `checkpoint` is `"best"`, `"latest"` or a step, whose weights
         are used for this call only; the default is the live weights. Best and patience are not changed.
         """
-        return evaluation.evaluate(session_of(self), data, name, checkpoint)
+        with session_of(self).public_call("evaluate"):
+            return evaluation.evaluate(session_of(self), data, name, checkpoint)
 
     def predict(self, data: Any, checkpoint: str | int | None = None) -> dict[str, Any]:
         """`eval_step`'s per-sample outputs for `data`, in its order, on the CPU of every process.
 
         Without a subclass they are the model's `"logits"`, and no labels are needed. `checkpoint` is as in `evaluate`.
         """
-        return evaluation.predict(session_of(self), data, checkpoint)
+        with session_of(self).public_call("predict"):
+            return evaluation.predict(session_of(self), data, checkpoint)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Add scalars to the next training record, averaged over the calls. Any subset of the processes may call it."""
@@ -218,7 +221,8 @@ class Trainer:
         During `fit` it returns once the state is copied, and `on_save` tells when the files are on disk. Inside
         `train_step` the save is put off until the end of the step.
         """
-        return session_of(self).save_checkpoint()
+        with session_of(self).public_call("save_checkpoint"):
+            return session_of(self).save_checkpoint()
 
     def export(
         self,
@@ -241,25 +245,32 @@ class Trainer:
             merge: Merge adapters such as LoRA into the base weights. The live model is left as it was.
         """
         session, cast = session_of(self), None if dtype is None else resolve_dtype(dtype)
-        session.ensure_checkpoint()
-        path, root = session.saver.checkpoints.path_of(checkpoint), session.models.root
-        return distributed.on_main(
-            lambda: export_checkpoint(
-                path, folder, model=root, dtype=cast, tokenizer=tokenizer, member=model, merge=merge
+        with session.public_call("export"):
+            session.ensure_checkpoint()
+            path, root = session.saver.checkpoints.path_of(checkpoint), session.models.root
+            return distributed.on_main(
+                lambda: export_checkpoint(
+                    path, folder, model=root, dtype=cast, tokenizer=tokenizer, member=model, merge=merge
+                )
             )
-        )
 
     def push_to_hub(self, repo_id: str | None = None) -> str:
         """Push what `hub.push` names to `repo_id`, or else to `hub.repo_id`, and return the commit's URL."""
         session, hub = session_of(self), self.config.hub
         if not (repo_id := repo_id or hub.repo_id):
             raise ConfigError("there is no repo to push to; pass one, or set hub.repo_id")
+<<<<<<< ours
         session.ensure_checkpoint()
         return distributed.on_main(
             lambda: push_run(
                 session.run.dir, repo_id, private=hub.private, push=hub.push, delete_superseded=hub.delete_superseded
             )
         )
+=======
+        with session.public_call("push_to_hub"):
+            session.ensure_checkpoint()
+            return distributed.on_main(lambda: push_run(session.run.dir, repo_id, private=hub.private, push=hub.push))
+>>>>>>> theirs
 
     if not TYPE_CHECKING:  # or a type checker would accept every attribute
 

@@ -40,8 +40,10 @@ from accel_trainer.runs.folder import open_run
 from accel_trainer.runs.weights import load_initial_weights
 from accel_trainer.seeding import borrowed_generators
 from accel_trainer.state import TrainState
+from accel_trainer.tracking.routing import early_warnings
 from accel_trainer.tracking.services import check_trackers
 from accel_trainer.tracking.session import RunTracking
+from accel_trainer.watchdog import Watchdog, activity
 
 logger = distributed.main_logger(__name__)
 
@@ -97,17 +99,20 @@ class Session:
         self.config = resolve_config(config)  # a copy, which the user's edits reach only through `_build`
         self.edits = ConfigEdits(config)
 
-        check_trackers(config.log.trackers)
-        self.accelerator = start_accelerator(config)
-        self.device, self.layout = self.accelerator.device, Layout.current()
-        self.callbacks = Callbacks(callbacks, trainer, self.state, self.device)
-        self.models = Models(model, self.accelerator, self.layout, self.callbacks.ema)
-        self.callbacks.after_each = self.models.modes.after_callback
-        self.models.freeze(config.train.freeze)
-        self._open_data(self.config)  # only to refuse bad data before a folder is made
+        with early_warnings() as warnings:  # for train.log, which does not exist yet
+            check_trackers(config.log.trackers)
+            self.accelerator = start_accelerator(config)
+            self.device, self.layout = self.accelerator.device, Layout.current()
+            self.callbacks = Callbacks(callbacks, trainer, self.state, self.device)
+            self.models = Models(model, self.accelerator, self.layout, self.callbacks.ema)
+            self.callbacks.after_each = self.models.modes.after_callback
+            self.models.freeze(config.train.freeze)
+            self._open_data(self.config)  # only to refuse bad data before a folder is made
 
-        self.run = open_run(config)
-        self.tracking = RunTracking(self.run.dir, self.accelerator, config.log.trackers, flatten_config(config))
+            self.run = open_run(config)
+        self.tracking = RunTracking(
+            self.run.dir, self.accelerator, config.log.trackers, flatten_config(config), warnings
+        )
         self.metrics = TrainingMetrics(self.tracking, self.state, self.device, self.layout)
         self.saver = Saver(self.run.dir, config, self._on_save)
         self.stop = StopListener(self.run.dir)
@@ -125,6 +130,21 @@ class Session:
         self.largest_micro_batch = 0
 
         self._warnings: set[str] = set()
+
+    @contextmanager
+    def public_call(self, name: str) -> Iterator[None]:
+        """Around each call that can wait: a stall is noticed, and warnings and errors reach train.log."""
+        timeout, is_inside_fit = self._edited_config().train.timeout, self.phase.is_in_fit
+        seconds = None if timeout is None else parse_duration(timeout)
+        watchdog = Watchdog(self.run.dir, seconds, distributed.rank(), distributed.world_size())
+        try:
+            with watchdog, self.tracking.capturing_messages():
+                activity(name)
+                yield
+        except Exception as error:
+            if not is_inside_fit:  # a callback may catch it; if not, `fit` logs it
+                self.tracking.log_fatal(error)
+            raise
 
     # Building.
 
