@@ -259,18 +259,10 @@ class Trainer:
         session, hub = session_of(self), self.config.hub
         if not (repo_id := repo_id or hub.repo_id):
             raise ConfigError("there is no repo to push to; pass one, or set hub.repo_id")
-<<<<<<< ours
-        session.ensure_checkpoint()
-        return distributed.on_main(
-            lambda: push_run(
-                session.run.dir, repo_id, private=hub.private, push=hub.push, delete_superseded=hub.delete_superseded
-            )
-        )
-=======
+        options: dict[str, Any] = {"private": hub.private, "push": hub.push, "delete_superseded": hub.delete_superseded}
         with session.public_call("push_to_hub"):
             session.ensure_checkpoint()
-            return distributed.on_main(lambda: push_run(session.run.dir, repo_id, private=hub.private, push=hub.push))
->>>>>>> theirs
+            return distributed.on_main(lambda: push_run(session.run.dir, repo_id, **options))
 
     if not TYPE_CHECKING:  # or a type checker would accept every attribute
 
