@@ -20,6 +20,7 @@ PUBLIC = {
     "accel_trainer.distributed": ["rank", "local_rank", "world_size", "is_main", "device", "barrier"],
     "accel_trainer.protein": protein.__all__,
     "accel_trainer.tracking": tracking.__all__,
+    "accel_trainer.watchdog": ["heartbeat"],
 }
 
 
