@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -181,7 +181,7 @@ class Transformer:
                 kept, lengths = counts.new_zeros(sequences, 2).index_add_(0, numbers, counts).unbind(1)
                 factors = (unmasked.mean() * lengths / kept).index_select(0, numbers)[None, :, None]
                 words = embeddings.word_embeddings
-                stack.enter_context(replaced_forward(words, _Scaled(words.forward, factors)))
+                stack.enter_context(replaced_forward(words, _Scaled(forward_of(words), factors)))
             yield
 
     # The output layer
@@ -218,19 +218,46 @@ class _Scaled:
         return (embedded * self._factors).to(embedded.dtype)
 
 
+# Kept outside the layers, because torch.compile takes the shape of any tensor that it finds on one for a constant.
+_replacements: dict[int, Callable[..., Any]] = {}  # by the id of a layer
+
+
+def _call_replacement(layer_id: int, /, *args: Any, **kwargs: Any) -> Any:
+    return _replacements[layer_id](*args, **kwargs)
+
+
+@cache
+def _caller_of_replacement(layer_id: int) -> Callable[..., Any]:
+    """Always the same object, since another one would have the model compiled again."""
+    return partial(_call_replacement, layer_id)
+
+
+def forward_of(layer: nn.Module) -> Callable[..., Any]:
+    """The layer's forward pass, for a replacement to call."""
+    return _replacements.get(id(layer), layer.forward)
+
+
 @contextmanager
 def replaced_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """The layer's hooks still run around `forward`, so under FSDP its parameters are whole there."""
-    attributes = vars(layer)
-    previous = attributes.get("forward")
-    attributes["forward"] = forward
+    with (
+        _setting(_replacements, id(layer), forward),
+        _setting(vars(layer), "forward", _caller_of_replacement(id(layer))),
+    ):
+        yield
+
+
+@contextmanager
+def _setting(mapping: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    previous = mapping.get(key)
+    mapping[key] = value
     try:
         yield
     finally:
         if previous is None:
-            del attributes["forward"]
+            del mapping[key]
         else:
-            attributes["forward"] = previous
+            mapping[key] = previous
 
 
 def class_name(module: nn.Module) -> str:

@@ -57,6 +57,7 @@ class _Switched(NamedTuple):
 
 
 _switched: dict[int, _Switched] = {}  # by the id of a config, which its switches keep alive
+_windows: dict[tuple[int | None, bool], Window] = {}  # by the size of a mask's window, and whether it is bidirectional
 
 
 class _Switch:
@@ -118,18 +119,22 @@ def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, torch.compiler.disable(_make_mask))
+    AttentionMaskInterface.register(NAME, _make_mask)
 
 
 def _make_mask(config: Any, q_length: int, kv_length: int, **options: Any) -> Any:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     original, switches = _switched[id(config)]
+    kind = options.get("local_size"), "allow_is_bidirectional_skip" in options
+    if torch.compiler.is_compiling():  # reading the window would break the graph; the start-up comparison has read it
+        return _PackedMask(switches[-1].attention, _windows[kind])
     for switch in reversed(switches):
         if options["batch_size"] == 1 and q_length == kv_length == switch.attention.tokens:
             if options.get("use_vmap"):
                 raise UnsupportedAttention("its attention mask has a pattern of its own")
-            return _PackedMask(switch.attention, _window(options["mask_function"], options.get("local_size")))
+            _windows[kind] = _window(options["mask_function"], options.get("local_size"))
+            return _PackedMask(switch.attention, _windows[kind])
     if not switches[-1].in_backward:
         raise UnsupportedAttention("it attends over other tokens than those of its input")
     make = ALL_MASK_ATTENTION_FUNCTIONS[original or "eager"]

@@ -3,21 +3,19 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from accel_trainer.distributed import main_logger
 from accel_trainer.integrations.packing_attention import Window
+from accel_trainer.packing.by_sequence import FULL, attend_by_sequence, attend_by_sequence_operator, repeat_heads
 from accel_trainer.packing.host import to_device
 
 logger = main_logger(__name__)
 
-FULL: Window = (-1, -1)
-CAUSAL: Window = (-1, 0)
 VARLEN_DEVICES = {"cuda"}  # where torch has the variable-length kernel
 _VARLEN_TOLERANCE = 0.05  # rounding to 16 bits gives under 0.01, and a wrong boundary or window far more
 
@@ -40,13 +38,13 @@ class SequenceAttention:
     """
 
     def __init__(self, lengths: Sequence[int], device: torch.device, varlen_dtype: torch.dtype | None = None) -> None:
-        self.tokens, self._longest = sum(lengths), max(lengths)
-        self._varlen_dtype = varlen_dtype
-        # Neighbours of equal length are a batch already, and share a call.
-        self._runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+        self.tokens, self._lengths, self._varlen_dtype = sum(lengths), lengths, varlen_dtype
         self.shapes_seen: set[AttentionShape] = set()
+        # A compiled model reads only tensors here. It would take each number for a constant, and compile again.
+        self._host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         if varlen_dtype is not None:
-            self._offsets = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu"), device)
+            self._offsets = to_device(self._host_offsets, device)
+            self._as_long_as_longest = torch.empty(max(lengths), device=device)
             self._varlen, self._varlen_shares_keys = _varlen_kernel()
 
     def __call__(
@@ -63,7 +61,12 @@ class SequenceAttention:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         if dtype == self._varlen_dtype and not dropout and softcap is None:
             return self._variable_length(query, key, value, window, scale)
-        return self._by_sequence_uncompiled(query, key, value, window, scale, dropout, softcap)
+        if torch.compiler.is_compiling():
+            seed = torch.randint(2**31, (), device="cpu") if dropout else None
+            options = list(window), scale, float(dropout), softcap
+            return attend_by_sequence_operator(query, key, value, self._host_offsets, seed, *options)
+        self.shapes_seen.add(AttentionShape(dtype, query.shape[1], key.shape[1], key.shape[2], value.shape[2], window))
+        return attend_by_sequence(query, key, value, self._lengths, window, scale, dropout, softcap)
 
     def _variable_length(
         self, query: Tensor, key: Tensor, value: Tensor, window: Window, scale: float | None
@@ -72,37 +75,10 @@ class SequenceAttention:
         if self._varlen_shares_keys:
             options["enable_gqa"] = key.shape[1] != query.shape[1]
         else:
-            key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-        bounds = self._offsets, self._offsets, self._longest, self._longest
+            key, value = repeat_heads(key, query), repeat_heads(value, query)
+        longest = self._as_long_as_longest.shape[0]
+        bounds = self._offsets, self._offsets, longest, longest
         return self._varlen(query, key, value, *bounds, scale=scale, window_size=window, **options)
-
-    def _by_sequence_uncompiled(self, *args: object) -> Tensor:
-        """Traced, the loop over the sequences would be compiled anew for every batch."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._by_sequence)(*args)
-        return self._by_sequence(*args)  # type: ignore[arg-type]
-
-    def _by_sequence(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: Window,
-        scale: float | None,
-        dropout: float,
-        softcap: float | None,
-    ) -> Tensor:
-        self.shapes_seen.add(AttentionShape(value.dtype, query.shape[1], *key.shape[1:], value.shape[2], window))
-        # Not `enable_gqa`: in fp32 or with a mask, CUDA then falls back to the kernel whose memory is quadratic.
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-        sizes = [count * length for count, length in self._runs]
-        outputs = []
-        for shape, *parts in zip(self._runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-            queries, keys, values = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
-            outputs.append(
-                _attend(queries, keys, values, window, scale, dropout, softcap).transpose(1, 2).flatten(0, 1)
-            )
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -110,34 +86,6 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     is_cast = tensor.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
-
-
-def _repeat_heads(shared: Tensor, query: Tensor) -> Tensor:
-    repeats = query.shape[1] // shared.shape[1]
-    return shared if repeats == 1 else shared.repeat_interleave(repeats, dim=1)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    window: Window,
-    scale: float | None,
-    dropout: float,
-    softcap: float | None,
-) -> Tensor:
-    """For sequences of one length, as (sequences, heads, length, head size)."""
-    length = query.shape[2]
-    left, right = (-1 if side >= length - 1 else side for side in window)
-    if softcap is None and (left, right) in (FULL, CAUSAL):
-        return functional.scaled_dot_product_attention(query, key, value, None, dropout, right == 0, scale=scale)
-    band = torch.ones(length, length, dtype=torch.bool, device=query.device)
-    band = band.triu(-left if left >= 0 else -length).tril(right if right >= 0 else length)
-    if softcap is None:
-        return functional.scaled_dot_product_attention(query, key, value, band, dropout, scale=scale)
-    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
-    scores = (softcap * torch.tanh(scores / softcap)).masked_fill(~band, -torch.inf)
-    return functional.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
 
 
 @cache

@@ -1,6 +1,7 @@
 """Cross-entropy of an output layer, with the logits of only a few targets in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,66 +33,105 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 def chunked_cross_entropy(
     hidden: Tensor, targets: Tensor, forward: Callable[[Tensor], Tensor], classes: int, transform: LogitTransform
 ) -> Tensor:
-    """The summed loss of `transform(forward(hidden))`, for hidden states of shape (targets, width)."""
-    rows = max((CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU) // classes, 1)
+    """The summed loss of any output layer, for hidden states of shape (targets, width).
+
+    With several chunks, the backward pass computes their logits again.
+    """
 
     def loss_of(states: Tensor, wanted: Tensor) -> Tensor:
         return functional.cross_entropy(transform(at_least_fp32(forward(states))), wanted, reduction="sum")
 
-    if len(targets) <= rows:
+    def loss_in_chunks() -> Tensor:
+        run = partial(checkpoint, loss_of, use_reentrant=False) if torch.is_grad_enabled() else loss_of
+        return torch.stack([run(*chunk) for chunk in _chunks(hidden, targets, classes)]).sum()
+
+    if len(targets) * classes <= _chunk_logits(hidden):
         return loss_of(hidden, targets)
-    chunks = -(-len(targets) // rows)
-    if getattr(forward, "__func__", None) is nn.Linear.forward and torch.is_grad_enabled():
-        layer = forward.__self__  # type: ignore[attr-defined]
-        if type(layer.weight) in (Tensor, nn.Parameter) or type(layer.weight) is type(hidden):  # not quantised
-            return _LinearCrossEntropy.apply(hidden, layer.weight, layer.bias, targets, chunks, transform)
-    pairs = zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
-    if not torch.is_grad_enabled():
-        return torch.stack([loss_of(*pair) for pair in pairs]).sum()
-    # Any other layer, such as one with an adapter, computes its logits again in the backward pass.
-    return torch.stack([checkpoint(loss_of, *pair, use_reentrant=False) for pair in pairs]).sum()
+    # Traced, the loop would be compiled anew for each number of chunks.
+    return (torch.compiler.disable(loss_in_chunks) if torch.compiler.is_compiling() else loss_in_chunks)()
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that no logits are kept or computed twice."""
+def plain_linear_behind(forward: Callable[..., Tensor]) -> nn.Linear | None:
+    """The layer whose method this is, if that does no more than `linear(input, weight, bias)`."""
+    if getattr(forward, "__func__", None) is not nn.Linear.forward:
+        return None
+    layer = forward.__self__  # type: ignore[attr-defined]
+    # A quantised weight is a tensor subclass of another library.
+    return layer if type(layer.weight).__module__.partition(".")[0] == "torch" else None
 
-    @staticmethod
-    def forward(
-        context: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        chunks: int,
-        transform: LogitTransform,
-    ) -> Tensor:
-        dtype, exact = compute_dtype(hidden), torch.promote_types(hidden.dtype, torch.float32)
-        needs_hidden, needs_weight, needs_bias = context.needs_input_grad[:3]
-        cast_weight, cast_bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        weight_grad = torch.zeros_like(weight, dtype=exact) if needs_weight else None
-        bias_grad = weight.new_zeros(len(weight), dtype=exact) if needs_bias else None
-        losses, hidden_grads = [], []
-        for states, wanted in zip(hidden.to(dtype).tensor_split(chunks), targets.tensor_split(chunks), strict=True):
-            logits = functional.linear(states, cast_weight, cast_bias).to(exact)
-            loss, logit_grad = _loss_and_gradient(logits, wanted[:, None], transform)
-            losses.append(loss)
-            if bias_grad is not None:
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """The summed loss of a linear layer. Each chunk's gradients are taken at once, so no logits are computed twice."""
+    needed = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (hidden, weight, bias)]
+    return _linear_cross_entropy(hidden, weight, bias, targets, compute_dtype(hidden), needed, *transform)[0]
+
+
+@torch.library.custom_op("accel_trainer::linear_cross_entropy", mutates_args=())
+def _linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    dtype: torch.dtype,
+    needed: list[bool],
+    scale: float,
+    cap: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An operator, so that a compiled model need not know the number of chunks. Its matrix products run in `dtype`."""
+    transform = LogitTransform(scale, cap)
+    loss, hidden_grad, weight_grad, bias_grad = (each.zero_() for each in _empty_results(hidden, weight, needed))
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    start = 0
+    with torch.autocast(hidden.device.type, enabled=False):
+        for states, wanted in _chunks(hidden.to(dtype), targets, len(weight)):
+            logits = functional.linear(states, weight, bias).to(loss.dtype)
+            chunk_loss, logit_grad = _loss_and_gradient(logits, wanted[:, None], transform)
+            loss += chunk_loss
+            if needed[2]:
                 bias_grad += logit_grad.sum(0)
             logit_grad = logit_grad.to(dtype)
-            if needs_hidden:
-                hidden_grads.append(logit_grad @ cast_weight)
-            if weight_grad is not None and dtype == exact:
+            if needed[0]:
+                hidden_grad[start : start + len(states)] = logit_grad @ weight
+            if needed[1] and dtype == loss.dtype:
                 weight_grad.addmm_(logit_grad.T, states)
-            elif weight_grad is not None:
+            elif needed[1]:
                 weight_grad += logit_grad.T @ states
+            start += len(states)
             del logits, logit_grad  # before the next chunk's are made
-        context.save_for_backward(torch.cat(hidden_grads).to(exact) if needs_hidden else None, weight_grad, bias_grad)
-        return torch.stack(losses).sum()
+    return loss, hidden_grad, weight_grad, bias_grad
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * upstream for grad in context.saved_tensors), None, None, None
+
+def _empty_results(hidden: Tensor, weight: Tensor, needed: list[bool]) -> tuple[Tensor, ...]:
+    """The loss, and the gradients of the hidden states, the weight and the bias. One that is not needed is empty."""
+    exact = torch.promote_types(hidden.dtype, torch.float32)
+    shapes = zip(((), hidden.shape, weight.shape, weight.shape[:1]), (True, *needed), strict=True)
+    return tuple(hidden.new_empty(shape if is_needed else 0, dtype=exact) for shape, is_needed in shapes)
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.needed = inputs[5]
+    ctx.save_for_backward(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _scale_gradients(ctx: Any, upstream: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.needed, strict=True)
+    return *(gradient.detach() * upstream if needed else None for gradient, needed in pairs), *[None] * 5
+
+
+_linear_cross_entropy.register_fake(lambda hidden, weight, *more: _empty_results(hidden, weight, more[3]))
+_linear_cross_entropy.register_autograd(_scale_gradients, setup_context=_save_gradients)
+
+
+def _chunk_logits(hidden: Tensor) -> int:
+    return CHUNK_LOGITS_CPU if hidden.device.type == "cpu" else CHUNK_LOGITS_GPU
+
+
+def _chunks(hidden: Tensor, targets: Tensor, classes: int) -> Iterator[tuple[Tensor, Tensor]]:
+    count = max(-(-len(targets) // max(_chunk_logits(hidden) // classes, 1)), 1)
+    return zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
 
 
 def _loss_and_gradient(logits: Tensor, wanted: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,13 @@ from accel_trainer.integrations.packing_attention import keep_for_backward, pack
 from accel_trainer.packing.attention import AttentionShape, SequenceAttention
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import map_tensors, tensors_in
-from accel_trainer.packing.loss import LogitTransform, at_least_fp32, chunked_cross_entropy
+from accel_trainer.packing.loss import (
+    LogitTransform,
+    at_least_fp32,
+    chunked_cross_entropy,
+    linear_cross_entropy,
+    plain_linear_behind,
+)
 from accel_trainer.packing.rows import PackedRow
 
 
@@ -113,17 +119,19 @@ class _OutputAtTargets:
     """Stands in for the output layer's forward pass. With a chunked loss it sets `total` and returns no real logits."""
 
     def __init__(self, forward: Callable[[Tensor], Tensor], places: Tensor, targets: Tensor, how: PackedPass) -> None:
-        self._forward, self._places, self.targets, self._how = forward, places, targets, how
+        self._forward, self._places, self.targets = forward, places, targets
+        self._linear = plain_linear_behind(forward)
+        self._is_chunked, self._classes = how.loss is Loss.CHUNKED, how.classes
+        self._transform = LogitTransform(*how.transformer.logit_scale_and_cap())
         self.total: Tensor | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        # The number of targets, and with it the number of chunks, differs in every batch.
-        return (torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run)(hidden)
-
-    def _run(self, hidden: Tensor) -> Tensor:
         hidden = hidden.index_select(1, self._places)
-        if self._how.loss is Loss.AT_TARGETS:
+        if not self._is_chunked:
             return self._forward(hidden)
-        transform = LogitTransform(*self._how.transformer.logit_scale_and_cap())
-        self.total = chunked_cross_entropy(hidden.squeeze(0), self.targets, self._forward, self._how.classes, transform)
+        hidden, linear = hidden.squeeze(0), self._linear
+        if linear is not None:
+            self.total = linear_cross_entropy(hidden, linear.weight, linear.bias, self.targets, self._transform)
+        else:
+            self.total = chunked_cross_entropy(hidden, self.targets, self._forward, self._classes, self._transform)
         return self.total.reshape(1, 1, 1) * 0

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel_trainer.integrations.packing import BOUNDARY_ARGUMENTS, IGNORED_LABEL, Transformer, replaced_forward
+from accel_trainer.integrations.packing import (
+    BOUNDARY_ARGUMENTS,
+    IGNORED_LABEL,
+    Transformer,
+    forward_of,
+    replaced_forward,
+)
 from accel_trainer.integrations.packing_attention import PACKED_MASK_NAME, UnsupportedAttention
 from accel_trainer.packing.attention import choose_varlen_dtype
 from accel_trainer.packing.batch import TokenBatch
@@ -138,7 +144,7 @@ class _Probe:
     def _spreads_nan(self, way: PackedPass) -> str | None:
         """A NaN in the first sample shows any path to the others, even one whose weights are still tiny or zero."""
         embeddings = self._transformer.model.get_input_embeddings()
-        forward, width = embeddings.forward, self._real.shape[1]
+        forward, width = forward_of(embeddings), self._real.shape[1]
 
         def poisoned(*args: Any, **kwargs: Any) -> Tensor:
             embedded = forward(*args, **kwargs).clone()

@@ -270,12 +270,16 @@ class E1ForMaskedLM(_Packable):
         self.mlm_head = nn.Sequential(
             nn.Linear(size, size), nn.GELU(), nn.LayerNorm(size, config.rms_norm_eps), to_logits
         )
+        self.reset_parameters()
+        self.tie_weights()
+
+    def reset_parameters(self) -> None:
+        """The initial weights of the linear and embedding layers. Normalization layers keep torch's."""
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=config.initializer_range)
+                nn.init.normal_(module.weight, std=self.config.initializer_range)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
-        self.tie_weights()
 
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:

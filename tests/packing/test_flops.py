@@ -40,5 +40,9 @@ def test_a_device_is_found_by_its_whole_name():
 def test_the_peak_in_fp32_follows_the_tf32_setting(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100 80GB PCIe")
     assert peak_flops(torch.device("cuda"), "no") == 19.5e12
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert peak_flops(torch.device("cuda"), "no") == 156e12
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert peak_flops(torch.device("cuda"), "no") == 156e12
+    finally:
+        matmul.fp32_precision = before

@@ -38,6 +38,9 @@ class Shapes(TorchDispatchMode):
         self.seen = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.accel_trainer.linear_cross_entropy.default:
+            with self:  # to look inside
+                return function.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         result = function(*args, **(kwargs or {}))
         self.seen |= {
             each.shape for each in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(each)

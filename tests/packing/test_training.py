@@ -85,8 +85,11 @@ def updates_on_two_processes():
 
     loss.CHUNK_LOGITS_CPU = 200
     replicated = [update(job(*case)) for case in CASES]
-    turn_on_fsdp2()
-    return replicated, [update(job(*case)) for case in CASES]
+    sharded = []
+    for case in CASES:
+        turn_on_fsdp2()  # anew, since Accelerate remembers the first model's class of layers
+        sharded.append(update(job(*case)))
+    return replicated, sharded
 
 
 def test_ddp_and_fsdp2_give_the_padded_update_of_one_process():
@@ -97,18 +100,16 @@ def test_ddp_and_fsdp2_give_the_padded_update_of_one_process():
 
 @pytest.mark.parametrize("kind", ["llama", "esm"])
 def test_a_compiled_model_is_not_compiled_anew_for_each_batch(kind):
-    model, graphs = tiny(kind), []
+    model, graphs = tiny(kind, num_hidden_layers=1), []
     torch.compiler.reset()
     call = call_of(model, forward=torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward))
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        for step in range(12):
-            batch = pad(samples([3 + step, 20 - step, *LENGTHS[: step % 4]], seed=step))
+        for step in range(7):
+            batch = pad(samples([3 + step, 20 - step, *LENGTHS[: 1 + step % 4]], seed=step))
             found = gradient(model, call.loss_only(**batch)["loss"])
             assert relative_error(found, gradient(model, model(**batch).loss)) < 1e-4
-            if step == 3:
-                settled = len(graphs)
     torch.compiler.reset()
-    assert 0 < len(graphs) == settled
+    assert len(graphs) == 2  # the whole model: for the first shape, and then for any
 
 
 @on_standin
