@@ -135,6 +135,7 @@ def _weights_of(session: Session, checkpoint: Checkpoint) -> Iterator[int | None
     path = session.path_of(checkpoint)
     root = session.models.root
     session.sync_and_reshard()
+    session.models.sync_buffers()
     # On the host, so that this needs no more device memory than training does.
     live = [_local(tensor) for tensor in (*root.parameters(), *root.buffers())]
     backups = [tensor.to("cpu", copy=True) for tensor in live]

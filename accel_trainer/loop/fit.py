@@ -54,6 +54,7 @@ class Loop:
             callbacks.call_seeded("on_step_end")
             self._after_step()
         self.session.saver.wait()
+        callbacks.raise_any_failure()  # of the last `on_save`
         callbacks.call("on_fit_end")
         callbacks.raise_any_failure()
 
@@ -128,7 +129,7 @@ class Loop:
         session.callbacks.raise_any_failure()
         session.models.modes.after_fit_start()
         session.edits.warn_of_edits_during_fit(session.trainer.config)
-        overrides.warn_of_unoptimized_parameters(training.engine)
+        session.warn_once(*overrides.unoptimized_parameters(training.engine))
 
     def _dry_run(self, step: StepBatches) -> None:
         try:
@@ -139,6 +140,8 @@ class Loop:
     def _log(self) -> None:
         self.training.engine.monitor.sync()
         self.training.engine.warn_of_unfrozen()
+        if self.session.metrics.unlogged_steps == self.state.step:  # the first record; gradients now show what is used
+            self.session.warn_once(*overrides.modules_outside(self.session.trainer, self.session.models.root))
         self.session.metrics.record(self.session.trainer.derive_metrics, self.training.data.metrics())
 
     def _evaluate(self) -> None:
@@ -233,7 +236,8 @@ def _begin(session: Session) -> Training:
     tracking.standing(state.best_step, state.best_metric, session.saver.checkpoints.patience_left)
     tracking.describe(session.trainer.unwrapped_model, messages.opening_facts(session, training.data.source))
     tracking.progress("train", state.step, session.planned_steps)
-    overrides.warn_of_unused_code(session.trainer, session.models.root, list(session.callbacks.by_name.values()))
+    session.warn_once(*overrides.uncalled_methods(session.trainer, list(session.callbacks.by_name.values())))
+    session.warn_once(*overrides.modules_outside(session.trainer, session.models.root))
     session.report_status("running")
     return training
 

@@ -78,31 +78,31 @@ def is_overridden(trainer: Any, method: str) -> bool:
     return getattr(function, "__module__", None) != "accel_trainer.trainer"
 
 
-def warn_of_unused_code(trainer: Any, root: nn.Module, callbacks: list[Any]) -> None:
-    """Methods that only other trainers call, and modules that are attributes of the subclass but not of the model."""
-    methods = [
-        inspect.unwrap(member)
-        for kind in type(trainer).__mro__
-        for member in vars(kind).values()
-        if inspect.isfunction(member)
-    ]
+def uncalled_methods(trainer: Any, callbacks: list[Any]) -> Iterator[str]:
+    """Methods that only other trainers call, unless the subclass or one of its callbacks calls them itself."""
+    if any(callback is trainer for callback in callbacks):
+        return
     for name, instead in _PEER_METHODS.items():
-        if not hasattr(type(trainer), name) or any(callback is trainer for callback in callbacks):
-            continue
-        if not any(name in _names_in(method.__code__) for method in methods if method.__name__ != name):
-            logger.warning("%s.%s is never called; use %s.", type(trainer).__name__, name, instead)
+        if hasattr(type(trainer), name):
+            callers = [method for method in _methods_of(trainer) if method.__name__ != name]
+            callers += [method for callback in callbacks for method in _methods_of(callback)]
+            if not any(name in _names_in(method.__code__) for method in callers):
+                yield f"{type(trainer).__name__}.{name} is never called; use {instead}."
+
+
+def modules_outside(trainer: Any, root: nn.Module) -> Iterator[str]:
+    """Trainable modules that are attributes of the subclass, but not part of the model."""
     known = set(root.parameters())
     for name, value in vars(trainer).items():
         if type(value) is ModelView or not isinstance(value, nn.Module | nn.Parameter):
             continue
-        if isinstance(value, nn.Module) and not value.training:
-            continue  # a reference model, which is meant to stay as it is
         parameters = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(parameter.requires_grad and parameter not in known for parameter in parameters):
-            logger.warning(
-                "self.%s has trainable parameters, but is not part of the model, so it is not trained, moved to the "
-                "device or saved. Make it part of the model, for instance with an nn.ModuleDict, or freeze it.",
-                name,
+        outside = [parameter for parameter in parameters if parameter.requires_grad and parameter not in known]
+        # A module in evaluation mode that gets no gradient is a reference, which is meant to stay as it is.
+        if any(getattr(value, "training", True) or parameter.grad is not None for parameter in outside):
+            yield (
+                f"self.{name} has trainable parameters, but is not part of the model, so it is not trained, moved to "
+                "the device or saved. Make it part of the model, for instance with an nn.ModuleDict, or freeze it."
             )
 
 
@@ -112,7 +112,7 @@ def noting_reads(config: OptimizerConfig) -> Iterator[set[str]]:
     read: set[str] = set()
 
     def note(self: Any, name: str) -> Any:
-        read.add(name)
+        read.update(("target", "params") if name == "__dict__" else [name])  # `instantiate` reads them through `vars`
         return object.__getattribute__(self, name)
 
     kind = type(config)
@@ -161,18 +161,25 @@ def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: Optim
             )
 
 
-def warn_of_unoptimized_parameters(engine: OptimizationEngine) -> None:
+def unoptimized_parameters(engine: OptimizationEngine) -> Iterator[str]:
     """Once `on_fit_start` has run, since it may freeze them. A whole model without an optimizer is deliberate."""
     optimized = set().union(*(parameters_of(scheduled.optimizer) for scheduled in engine.optimizers))
     for model, updater in engine.updaters.items():
         named = updater.model.module.named_parameters(prefix=model)
         if missing := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:
-            logger.warning(
-                "%d trainable parameter(s) are in no optimizer, and will not change: %s. Add them in "
-                "configure_optimizers, or name them in train.freeze.",
-                len(missing),
-                ", ".join(missing[:4]) + (", ..." if len(missing) > 4 else ""),
+            names = ", ".join(missing[:4]) + (", ..." if len(missing) > 4 else "")
+            yield (
+                f"{len(missing)} trainable parameter(s) are in no optimizer, and will not change: {names}. Add them in "
+                "configure_optimizers, or name them in train.freeze."
             )
+
+
+def _methods_of(instance: Any) -> list[Any]:
+    classes = [kind for kind in type(instance).__mro__ if not kind.__module__.startswith("accel_trainer.")]
+    members = [
+        inspect.unwrap(member) for kind in classes for member in vars(kind).values() if inspect.isfunction(member)
+    ]
+    return [member for member in members if inspect.isfunction(member)]
 
 
 def _names_in(code: CodeType) -> set[str]:

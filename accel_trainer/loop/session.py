@@ -166,18 +166,26 @@ class Session:
         """Before a `fit`. What the run has reached carries over, under the rules of a resume."""
         self.edits.revert_inapplicable(self._edited_config(), self.models.are_prepared)
         if self.phase is not Phase.CREATED and self.edits.changed(self.trainer.config):
+            planned_steps = self.planned_steps
             with borrowed_generators(self.device):
-                self._build()
+                try:
+                    self._build()
+                except BaseException:
+                    self.planned_steps = planned_steps
+                    raise
+                finally:
+                    if self.training is not None:  # planning and fingerprints have told the data that it is epoch 0
+                        self.training.data.restore_epoch(self.training.data.source)
             self.run.record(self.trainer.config)
 
     def planned_steps_now(self) -> int | None:
         """For `Trainer.planned_steps`, which a subclass may read before anything is built."""
-        if self.phase is Phase.CREATED and not self.models.are_prepared:
-            config = resolve_config(self._edited_config())
-            with borrowed_generators(self.device):
-                source = self._open_data(config)[2]
-                return None if source is None else Limits.of(config.train).planned_steps(source)
-        return self.planned_steps
+        if self.models.are_prepared or self.inputs.train_data is None:
+            return self.planned_steps
+        config, inputs = resolve_config(self._edited_config()), self.inputs
+        with borrowed_generators(self.device):  # with the layout of one process, since it may be the only one that asks
+            source = open_training_source(inputs.train_data, [], inputs.collate_fn, config.data, config.seed, Layout())
+            return Limits.of(config.train).planned_steps(source)
 
     def current_evaluator(self) -> Evaluator:
         """Outside `fit`, `evaluate` and `predict` follow edits of the batch settings at once."""
@@ -388,10 +396,11 @@ class Session:
                     "eval.batch_size has no effect on a DataLoader, which has its own batches; pass its dataset."
                 )
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s", message)
+    def warn_once(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self._warnings:
+                self._warnings.add(message)
+                logger.warning("%s", message)
 
     def report_status(self, status: str) -> None:
         self.run.report({"state": status, **self.state.state_dict()})

@@ -85,7 +85,7 @@ class EMA(Callback):
             path, _, attribute = name.rpartition(".")
             owner = model.get_submodule(path)
             if attribute not in owner._non_persistent_buffers_set and _can_average(buffer):
-                self._buffers[bare_name(model, name)] = owner, attribute, _widened(buffer)
+                self._buffers[bare_name(model, name)] = owner, attribute, _widened(buffer).contiguous()
 
     @torch.no_grad()
     def _update(self, prefix: str, skipped: torch.Tensor) -> None:

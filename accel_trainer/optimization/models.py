@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 
@@ -109,6 +110,14 @@ class Models:
         for model in self.by_name.values():
             model.strategy.reshard()
 
+    def sync_buffers(self) -> None:
+        """Give every process the first one's buffers and their averages, which are those that a checkpoint holds."""
+        for model in self.by_name.values():
+            model.strategy.sync_buffers()
+        if self.ema is not None and self._layout.data_size > 1:
+            for _, _, average in self.ema._averaged_buffers():
+                dist.broadcast(average, group=self._layout.device_group, group_src=0)
+
     def zero_grad(self) -> None:
         for model in self.by_name.values():
             model.zero_grad()
@@ -120,8 +129,7 @@ class Models:
         self.root.eval()
         try:
             self.reshard()
-            for model in self.by_name.values():
-                model.strategy.sync_buffers()
+            self.sync_buffers()
             with self.averaged.applied() if averaged and self.averaged is not None else nullcontext():
                 try:
                     yield

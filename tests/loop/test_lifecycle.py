@@ -274,3 +274,18 @@ def test_tf32_is_set_for_the_run_only():
     for tf32 in (None, True, False, None):
         Regressor(mlp(), points(4), config=settings(train={"tf32": tf32}), callbacks=[note]).fit()
     assert seen == [(False, True), (True, True), (False, False), (False, True)]
+
+
+def test_an_edit_in_mid_epoch_leaves_the_dataset_in_its_epoch():
+    class Shifting(list):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return {**super().__getitem__(index), "y": torch.tensor([float(self.epoch)])}
+
+    config = settings(train={"max_epochs": 2}, data={"batch_size": 2})
+    edited = Regressor(mlp(), Shifting(points(8)), config=config, callbacks=[At(5)])
+    edited.fit()
+    edited.config.log.every_steps = 3
+    assert torch.equal(trained(edited), trained(Regressor(mlp(), Shifting(points(8)), config=config)))

@@ -162,3 +162,14 @@ def test_the_ema_averages_the_buffers_that_can_be_averaged_and_resumes_them():
     resumed = make("stopped")
     resumed.fit()
     assert resumed.evaluate(points(8)) == whole.evaluate(points(8))
+
+
+def evaluate_the_averaged_statistics():
+    trainer = scaled(lambda step: 1, EMA(0.5), model=nn.Sequential(nn.BatchNorm1d(4), mlp()), train={"max_steps": 3})
+    trainer.fit()
+    return trainer.evaluate(points(8)), trainer.evaluate(points(8), checkpoint="latest")
+
+
+def test_all_processes_evaluate_with_the_averaged_statistics_that_the_checkpoint_holds():
+    for live, stored in run_processes(evaluate_the_averaged_statistics):
+        assert live == stored
