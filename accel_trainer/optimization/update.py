@@ -72,9 +72,10 @@ class Updater:
         if not gradients:
             raise TrainingError("the loss gave no gradient to any parameter of the optimizer that should be updated")
         with torch.no_grad():
-            norms = torch._foreach_norm(gradients)
-            if self._spans_devices:
-                norms = tuple(norm.to(self._device) for norm in norms)
+            if self._spans_devices:  # as `device_map="auto"` leaves a model
+                norms = tuple(torch.linalg.vector_norm(gradient).to(self._device) for gradient in gradients)
+            else:
+                norms = torch._foreach_norm(gradients)
             norm: Any = torch.linalg.vector_norm(torch.stack(norms))
             if self.model.strategy.is_sharded:
                 norm, gradients = norm.full_tensor(), [gradient.to_local() for gradient in gradients]
