@@ -269,8 +269,10 @@ def _setting(value: Any) -> str:
 
 
 def _print_table(header: list[str], rows: list[list[Any]]) -> None:
+    from accel_trainer.tracking.formatting import printable
+
     def cell(value: Any) -> str:
-        return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+        return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(str(value))
 
     lines = [[cell(value) for value in row] + [""] * (len(header) - len(row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

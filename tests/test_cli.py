@@ -37,6 +37,13 @@ def rows(text):
     return [line.split() for line in text.splitlines()]
 
 
+def test_terminal_escapes_in_names_are_shown_and_not_obeyed(cli):
+    (run,) = Path("logs").glob("0*b")
+    (run / "metrics.jsonl").write_text(json.dumps({"step": 1, "split": "\x1b]0;x\x07", "\x1b[2J": 1}) + "\n")
+    text = cli("show", "b")
+    assert "\x1b" not in text and r"\x1b[2J" in text
+
+
 def test_runs(cli):
     assert rows(cli("runs"))[1:] == [["1", "[a]", "max_steps", "3", "1", "2"], ["2", "b", "max_steps", "1", "4", "1"]]
     make_run("run.dir=logs/by_name", metrics=())

@@ -12,7 +12,7 @@ from accel_trainer.protein.rows import DataPrepConfig
 from accel_trainer.protein.scoring import score_variants
 from accel_trainer.protein.sequences import SequenceDataset
 from accel_trainer.protein.split_report import SplitReport
-from accel_trainer.protein.splits import count_near_copies
+from accel_trainer.protein.splits import count_near_copies, split_sequences
 from accel_trainer.protein.table_splits import split_table
 from accel_trainer.protein.tokenizer import get_tokenizer
 from accel_trainer.protein.trainer import E1Trainer
@@ -38,5 +38,6 @@ __all__ = [
     "read_sequences",
     "read_table",
     "score_variants",
+    "split_sequences",
     "split_table",
 ]

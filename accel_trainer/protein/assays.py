@@ -47,6 +47,8 @@ class Table:
         path = Path(source).expanduser()
         blocks = read_blocks(path)
         first = next(blocks, b"") + next(blocks, b"")
+        if not first.strip():
+            raise DataError(f"{path} is empty")
         header = tables.find_header(first, [tables.column_key(name) for name in wanted])
         if header is None and FIRST_HEADER.search(first):
             return cls.of_sequences(path)[0]

@@ -93,13 +93,16 @@ class DatasetConfig:
         return train, held_out if len(held_out) else None
 
     def _warn_of_sizes(self, train: ProteinDataset, held_out: ProteinDataset) -> None:
-        # Sequences are counted, not rows: queries_per_family gives both sides of a large family as many rows.
-        kept, held = len(train._queries.numbers), len(held_out._queries.numbers)
-        if self.eval_share and not held:
+        def is_lopsided(kept: int, held: int) -> bool:
+            return held > max(0.2, 2 * self.eval_share) * (kept + held)
+
+        # Rows alone would mislead: queries_per_family gives both sides of one large family the same number.
+        sequences = len(train._queries.numbers), len(held_out._queries.numbers)
+        if self.eval_share and not len(held_out):
             warn_once(f"{self.train} has only one distinct sequence, so nothing is held out; set dataset.eval")
-        elif held > max(0.2, 2 * self.eval_share) * (kept + held):
+        elif is_lopsided(len(train), len(held_out)) and is_lopsided(*sequences):
             warn_once(
-                f"{self.train}: {held:,} possible rows are held out and {kept:,} trained on, since families and "
+                f"{self.train}: {len(held_out):,} rows are held out and {len(train):,} trained on, since families and "
                 "duplicates stay together; to train on all, set dataset.eval or dataset.eval_share=0"
             )
 

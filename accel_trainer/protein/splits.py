@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -168,9 +169,24 @@ def split_by_similarity(
     return SimilaritySplit(np.array(result["held"]), float(result["identity"][0]))
 
 
-def require_held_out(split: SimilaritySplit, share: float, name: str) -> None:
+def split_sequences(
+    sequences: Iterable[str], eval_share: float, identity: float | None = None, *, cache_dir: str | None = None
+) -> tuple[list[str], list[str]]:
+    """Training and held-out sequences, with all that are `identity` alike on one side. The result is cached."""
+    check_split("similarity", identity)
+    if isinstance(sequences, str):
+        raise DataError("split_sequences takes a list of sequences; for a file, pass read_sequences(path)")
+    texts = [clean_protein(sequence, f"sequences[{index}]") for index, sequence in enumerate(sequences)]
+    if not texts:
+        raise DataError("there are no sequences to split; pass at least two")
+    found = split_by_similarity(texts, eval_share, identity, cache_dir)
+    require_held_out(found, eval_share, "the sequences", "give a higher identity")
+    return list(compress(texts, ~found.held)), list(compress(texts, found.held))
+
+
+def require_held_out(split: SimilaritySplit, share: float, name: str, cure: str = "") -> None:
     """Refuse a similarity split that holds out nothing, and warn of one that holds out little."""
-    cure = "raise dataset.split_identity, or give other proteins as dataset.eval"
+    cure = cure or "raise dataset.split_identity, or give other proteins as dataset.eval"
     if share and not split.held.any():
         raise DataError(
             f"{name}: nothing can be held out, since all are linked by {split.identity:.0%} identity or more; {cure}"

@@ -12,7 +12,9 @@ from accel_trainer.protein import (
     SequenceDataset,
     SplitReport,
     count_near_copies,
+    read_sequences,
     similarity,
+    split_sequences,
     splits,
 )
 from tests.protein.samples import TINY, family, mutated, proteins, write_fasta
@@ -55,6 +57,7 @@ def test_the_default_split_warns_of_a_leak_and_the_setting_that_it_names_has_non
     assert len(held) == 40 and not caplog.records and count_near_copies(train, held).count == 0
     assert all(set(group) <= members_of(train) or set(group) <= members_of(held) for group in groups)
     assert members_of(SequenceDataset(path, cache_dir="other").split(0.2, "similarity")[1]) == members_of(held)
+    assert set(split_sequences(read_sequences(path), 0.2)[1]) == members_of(held)
     DatasetConfig(path, eval=path).build()
     assert "200 of 200 held-out sequences (100%)" in caplog.text
 
