@@ -1,4 +1,4 @@
-"""The batch plan alone: its time and memory on many samples, its padding and mixing, and how evenly it deals."""
+"""The batch plan alone: its time and memory on many samples, its padding and mixing, and the balance of ranks."""
 
 import argparse
 import time
@@ -22,8 +22,8 @@ def padding_and_mixing(lengths):
     padded = np.mean([sum(len(batch) * lengths[batch].max() for batch in batches) for batches in epochs])
     kept = []
     for batches, following in pairwise(epochs):
-        home = {index: number for number, batch in enumerate(following) for index in batch}
-        kept += [np.bincount([home[index] for index in batch]).max() / len(batch) for batch in batches]
+        next_batch_of = {index: number for number, batch in enumerate(following) for index in batch}
+        kept += [np.bincount([next_batch_of[index] for index in batch]).max() / len(batch) for batch in batches]
     return 1 - lengths.sum() / padded, np.mean(kept)
 
 
@@ -46,7 +46,7 @@ def worst_excess(lengths, processes):
     for number in range(min(len(plan), 200)):
         batch = lengths[plan[number]].tolist()
         if len(batch) >= 32 * processes:
-            loads = [sum(batch[place] for place in share) for share in assign_to_ranks(len(batch), batch, processes)]
+            loads = [sum(batch[row] for row in rows) for rows in assign_to_ranks(len(batch), batch, processes)]
             excess = max(excess, max(loads) / np.mean(loads) - 1)
     return excess
 

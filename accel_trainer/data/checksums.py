@@ -4,18 +4,25 @@ import dataclasses
 import marshal
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-# An array with more elements is checked at this many evenly spaced ones.
-_MOST_ELEMENTS = 1 << 17
+# A larger array is checked at evenly spaced elements and at its end, since streams take checksums on every step.
+_MOST_BYTES = 1 << 18
+_SAMPLED_ELEMENTS = 4096
+# An object may refer to a whole dataset or vocabulary, so the search in it is limited in depth and in breadth.
+_OBJECT_DEPTH = 2
+_MOST_ITEMS_IN_OBJECTS = 32
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
 _MARSHAL_VERSION = 2  # later versions write other bytes for an object that has several references
 
 
-def content_checksum(value: Any, running: int = 0, depth: int = 3) -> int:
+def content_checksum(value: Any, running: int = 0, depth: int = _OBJECT_DEPTH) -> int:
     """Covers text, numbers, arrays, images and containers, and the public attributes of objects `depth` levels down."""
     kind = type(value)
     if kind in _SCALARS:
@@ -24,20 +31,24 @@ def content_checksum(value: Any, running: int = 0, depth: int = 3) -> int:
         return _tensor_checksum(value, running)
     if isinstance(value, str):
         return zlib.crc32(value.encode(errors="backslashreplace"), running)
+    limit = None if depth == _OBJECT_DEPTH else _MOST_ITEMS_IN_OBJECTS
     if kind is dict or isinstance(value, Mapping):
         # A sum, since the order of keys can follow the process's hash seed.
-        total = sum([content_checksum(item, _key_checksum(key), depth) for key, item in value.items()])
+        total = sum([content_checksum(item, _key_checksum(key), depth) for key, item in islice(value.items(), limit)])
         return zlib.crc32(b"%d" % total, running)
     if isinstance(value, list | tuple):
         if value and type(value[0]) in _SCALARS and _SCALARS.issuperset(map(type, value)):
             return zlib.crc32(marshal.dumps(list(value), _MARSHAL_VERSION), running)
-        for item in value:
+        for item in islice(value, limit):
             running = content_checksum(item, running, depth)
         return running
     if isinstance(value, bytes | bytearray):
         return zlib.crc32(value, running)
     if hasattr(kind, "__array_interface__"):  # NumPy's arrays and scalars, and PIL's images
-        return _array_checksum(np.asarray(value), running, depth)
+        with suppress(OSError):  # a damaged image, which the collator may know how to skip
+            return _array_checksum(np.asarray(value), running, depth)
+    if isinstance(value, PurePath):
+        return content_checksum(value.name, running)  # its folder may differ between machines
     return content_checksum(_public_attributes(value), running, depth - 1) if depth else running
 
 
@@ -56,13 +67,13 @@ def _tensor_checksum(tensor: torch.Tensor, running: int) -> int:
             return content_checksum([sparse.indices(), sparse.values()], running)
         if tensor.is_meta or tensor.is_quantized:
             return running
-        return content_checksum(tensor.detach().flatten()[:_MOST_ELEMENTS].tolist(), running)
+        return content_checksum(tensor.detach().flatten()[:_SAMPLED_ELEMENTS].tolist(), running)
     return _array_checksum(array, running, 0)
 
 
 def _array_checksum(array: np.ndarray, running: int, depth: int) -> int:
-    if array.size > _MOST_ELEMENTS:
-        array = array.flat[:: array.size // _MOST_ELEMENTS + 1]
+    if array.nbytes > _MOST_BYTES:
+        array = np.concatenate([array.flat[:: array.size // _SAMPLED_ELEMENTS + 1], array.flat[-_SAMPLED_ELEMENTS:]])
     if array.dtype.hasobject:
         return content_checksum(array.tolist(), running, depth)
     return zlib.crc32(array.tobytes(), running)

@@ -267,7 +267,10 @@ class MixtureSource(StreamSource):
                 counts[:] = counts[0] + 1, counts[1] + amount, size or counts[2]
             batch.position["trained"] = trained
             yield batch
-        self._carried_on |= {"trained": trained, "stream_workers": max(self.config.stream_workers, 1)}
+        self._carried_on |= {"trained": trained, "stream_workers": self._shards()}
+
+    def _own_end(self) -> EpochEnd | None:
+        return self._carried.get("ends", [None])[0]
 
     def metrics(self, position: Position | None) -> dict[str, float]:
         trained = (position or self._carried).get("trained", {})
@@ -311,7 +314,7 @@ class MixtureSource(StreamSource):
 
     def load_carried_state(self, state: Any) -> None:
         super().load_carried_state(state if state and "trained" in state else None)
-        workers = max(self.config.stream_workers, 1)
+        workers = self._shards()
         if self._stream_names() and (before := self._carried.get("stream_workers", workers)) != workers:
             raise ConfigError(
                 f"data.stream_workers cannot change from {before} to {workers}, since a Mixture's streams go on from "

@@ -73,9 +73,6 @@ class WorkerReader:
             self._workers.append(_Worker(self._job, len(self._workers), self._report))
 
         ends = [None] * total if continues or previous_end is None else previous_end.get("workers", [previous_end])
-        if len(ends) != total:
-            self._report(WORKERS_CHANGED)
-            ends = [None] * total
         bookmarks = [None] * total if bookmark is None else list(bookmark.get("workers", [bookmark]))
         streams = [worker.read(epoch, *where) for worker, *where in zip(self._workers, bookmarks, ends, strict=True)]
         for number, chunk in enumerate(streams[0] if total == 1 else self._in_turn(streams, bookmarks, bookmark)):
@@ -120,12 +117,6 @@ class WorkerReader:
                 f"{path} has changed, but the stream's workers read from an older copy. Make the change in its "
                 "set_epoch or in the collator, or set data.stream_workers=0."
             )
-
-
-WORKERS_CHANGED = (
-    "The number of stream workers or of split streams has changed, so the stream starts this epoch without the state "
-    "in which the last one left it."
-)
 
 
 class _Worker:

@@ -17,7 +17,7 @@ from accel_trainer.data.chunks import Chunk, ChunkSize, EpochEnd, Reader, Stream
 from accel_trainer.data.plan import FilledInOrder, assign_to_ranks
 from accel_trainer.data.samples import announce_epoch, length_of
 from accel_trainer.data.source import Collator, Position, Source, StepPlan
-from accel_trainer.data.stream_workers import WORKERS_CHANGED, StreamJob, WorkerReader
+from accel_trainer.data.stream_workers import StreamJob, WorkerReader
 from accel_trainer.data.subsets import sample_stream
 from accel_trainer.errors import DataError
 from accel_trainer.parallel.layout import Layout
@@ -43,7 +43,7 @@ class StreamSource(Source):
         super().__init__(data, collate_fn, config, seed, layout)
         self._streams = Layout()  # the processes that each have a stream of their own
         self._reader: Reader | None = None
-        self._carried: dict[str, Any] = {}  # from the previous epoch; "end" is the reader's
+        self._carried: dict[str, Any] = {}  # from the previous epoch; "ends" has each reader's
         self._carried_on: dict[str, Any] = {}  # for the next one, once reading ahead has reached this one's end
         # A generator cannot give a sample again, so the chunks from the position on are kept for a second `fit`.
         self._unfinished: deque[Chunk] = deque()
@@ -126,13 +126,26 @@ class StreamSource(Source):
         except BaseException:
             self._unread = None  # a generator that has raised looks exhausted
             raise
-        self._carried_on = {"end": self._reader.end}
+        self._carried_on = {"ends": [self._reader.end]}
 
     def _own_end(self) -> EpochEnd | None:
-        end = self._carried.get("end")
-        if end is not None and "workers" in end and not self.config.stream_workers:
-            self.report(WORKERS_CHANGED)
-        return end
+        """How the previous epoch left this process's stream, unless that was divided differently then."""
+        ends, streams = self._carried.get("ends"), self._streams
+        if not ends:
+            return None
+        parts = [end.get("workers", [end]) for end in ends]
+        if len(ends) == streams.data_size and len(parts[0]) == self._shards():
+            return ends[streams.data_rank]
+        if any(part.get("state") is not None for part in chain.from_iterable(parts)):
+            self.report(
+                "The number of stream workers or of split streams has changed, so the stream starts this epoch without "
+                "the state in which the previous one left it."
+            )
+        return None
+
+    def _shards(self) -> int:
+        """Into how many parts the workers divide what the reader reads. 0 and 1 workers give the same order."""
+        return max(self.config.stream_workers, 1)
 
     def _chunk_size(self) -> ChunkSize:
         config, streams = self.config, self._streams
@@ -166,7 +179,7 @@ class StreamSource(Source):
     def batch_settings(self) -> dict[str, Any]:
         return super().batch_settings() | {
             "the number of split streams": self._streams.data_size,
-            "data.stream_workers": max(self.config.stream_workers, 1),  # 0 and 1 give the same order
+            "data.stream_workers": self._shards(),
         }
 
     def step_done(self, plan: StepPlan) -> None:
@@ -250,13 +263,10 @@ class SplitStreamSource(StreamSource):
                 position={"batch": step + 1, "processes": [theirs for _, theirs in gathered]},
             )
         if self.is_for_training:
-            ends = layout.all_gather(self._carried_on["end"])
-            ends[layout.data_rank] = self._carried_on["end"]  # the reader recognises its own by identity
+            [own_end] = self._carried_on["ends"]
+            ends = layout.all_gather(own_end)
+            ends[layout.data_rank] = own_end  # the reader recognises its own by identity
             self._carried_on = {"ends": ends}
 
     def _own_position(self, position: Position) -> Position | None:
         return position["processes"][self.layout.data_rank]
-
-    def _own_end(self) -> EpochEnd | None:
-        ends = self._carried.get("ends", [])
-        return ends[self.layout.data_rank] if len(ends) == self.layout.data_size else None

@@ -38,6 +38,7 @@ class Record:
     [
         lambda last: [7] * 5000 + [last],
         lambda last: torch.tensor([7] * 5000 + [last]),
+        lambda last: np.append(np.zeros(10**6), last),
         lambda last: torch.tensor([7.0, last], dtype=torch.bfloat16),
         lambda last: torch.tensor([0.0, last]).to_sparse(),
         lambda last: {"a": (np.array([7] * 5000 + [last]), None)},
