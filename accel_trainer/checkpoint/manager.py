@@ -6,7 +6,7 @@ import os
 import reprlib
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -253,8 +253,11 @@ class Checkpoints:
     def _rotate(self, step: int, path: Path, best: BestMetric) -> None:
         found = store.checkpoints_by_step(self.folder)
         own = {at: found[at] for at in found if at <= step and changes.may_change(found[at])}
-        for at in sorted(own.keys() - steps_to_keep(own, best, self.keep_last, self.keep_best, self._protected_step)):
+        for at in sorted(own.keys() - self._steps_to_keep(own, best)):
             changes.discard(own[at])
+
+    def _steps_to_keep(self, steps: Collection[int], best: BestMetric) -> set[int]:
+        return steps_to_keep(steps, best, self.keep_last, self.keep_best, self._protected_step)
 
     def _forget(self, save: Save) -> None:
         self._save = None

@@ -24,7 +24,7 @@ class Entry(TypedDict):
 class DamagedError(CheckpointError):
     """A checkpoint's files are not what was written."""
 
-    def __init__(self, path: Path, problems: list[str]) -> None:
+    def __init__(self, path: Path | str, problems: list[str]) -> None:
         super().__init__(f"{path} is damaged: {'; '.join(problems)}. Restore it from a copy, or choose another.")
         self.path, self.problems = path, problems
 

@@ -19,6 +19,10 @@ REPLACED = ".replaced"
 _NAME = re.compile(rf"checkpoint-(0|[1-9][0-9]*)(?:{re.escape(REPLACED)})?")
 
 
+def step_in_name(name: str) -> int | None:
+    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+
+
 def checkpoints_by_step(folder: str | os.PathLike[str]) -> dict[int, Path]:
     paths = sorted(Path(folder).glob("checkpoint-*"), reverse=True)
     found = {int(match[1]): path for path in paths if (match := _NAME.fullmatch(path.name)) and path.is_dir()}
@@ -77,7 +81,7 @@ def select(source: str | os.PathLike[str], checkpoint: str | int = "latest") -> 
     source = Path(source)
     if not source.is_dir():
         raise CheckpointError(f"there is no folder {source}. Give the folder of a run or of a checkpoint.")
-    step = _parse_choice(checkpoint)
+    step = parse_choice(checkpoint)
     if is_checkpoint(source):
         if step is not None and step != read_state(source)["step"]:
             raise CheckpointError(f"{source} is not the checkpoint of step {step}. Give the run's folder instead.")
@@ -140,7 +144,8 @@ def _best(folder: Path) -> Path:
     return found[ranked[0]]
 
 
-def _parse_choice(checkpoint: str | int) -> int | None:
+def parse_choice(checkpoint: str | int) -> int | None:
+    """The step, or None for "best" and "latest"."""
     if checkpoint in ("best", "latest"):
         return None
     if not str(checkpoint).isdecimal():

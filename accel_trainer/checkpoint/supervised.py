@@ -1,6 +1,6 @@
 """What the Trainer needs of its checkpoints beyond the public `Checkpoints`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from accel_trainer.checkpoint.frozen import FrozenBase
@@ -14,6 +14,8 @@ class SupervisedCheckpoints(Checkpoints):
 
     # Called on the main process's writer thread, once a checkpoint has its name and before any is rotated out.
     on_written: Callable[[Path], None] | None = None
+    # Called on the same thread after rotation.
+    on_rotated: Callable[[], None] | None = None
 
     @property
     def has_outcome(self) -> bool:
@@ -45,6 +47,10 @@ class SupervisedCheckpoints(Checkpoints):
         """Make rotation spare the newest checkpoint at or before `step`. None lifts that. It is not stored."""
         self._protected_step = step
 
+    def steps_to_keep(self, steps: Collection[int], best: BestMetric) -> set[int]:
+        """The rule of rotation with the present settings, for a mirror to follow."""
+        return self._steps_to_keep(steps, best)
+
     def forget_best(self) -> None:
         """Start best and patience anew, as when the metric means something else from now on."""
         self._set_best(BestMetric(self._best.mode))
@@ -64,3 +70,5 @@ class SupervisedCheckpoints(Checkpoints):
         if self.on_written is not None:
             self.on_written(path)
         super()._rotate(step, path, best)
+        if self.on_rotated is not None:
+            self.on_rotated()

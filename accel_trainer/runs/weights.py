@@ -8,8 +8,9 @@ from torch import nn
 from accel_trainer.checkpoint.partial import LoadReport, load_into
 from accel_trainer.config.schema import RunConfig
 from accel_trainer.errors import AccelTrainerError
+from accel_trainer.mirror import download as mirror
 from accel_trainer.runs.catalog import find_run, latest_with_progress, runs_root
-from accel_trainer.runs.resuming import is_remote
+from accel_trainer.runs.resuming import is_mirror, is_remote
 
 
 def load_weights(
@@ -24,14 +25,17 @@ def load_weights(
 ) -> LoadReport:
     """Load `source` into `model`, and report what was loaded and what was not.
 
-    `source` is "latest", a run's number under `root`, a run, checkpoint or export folder, a .safetensors file, or
-    hf://user/repo. `checkpoint` chooses within a run: "best", "latest" or a step. `exclude` and `rename` take patterns.
+    `source` is "latest", a run's number under `root`, a run, checkpoint or export folder, a .safetensors file,
+    hf://user/repo, or an fsspec URL such as s3://bucket/run. `checkpoint` chooses within a run: "best", "latest" or a
+    step. `exclude` and `rename` take patterns.
     """
     if is_remote(source):
         from accel_trainer.hub.download import download_weights
 
         path = download_weights(str(source), checkpoint)
         checkpoint = "latest"  # the download holds only the weights that were asked for
+    elif is_mirror(source):
+        path, checkpoint = mirror.download_weights(str(source), checkpoint)
     elif source == "latest":
         path = latest_with_progress(runs_root(root))
     else:
