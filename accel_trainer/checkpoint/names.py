@@ -1,9 +1,12 @@
 """A module's tensors under the names that they have in the bare model, however it is wrapped or compiled."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
+from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.wrappers import bare_name
 
 
@@ -28,16 +31,29 @@ class ModuleView:
         first: dict[int, str] = {}
         return {name: first[id(p)] for name, p in self.parameters.items() if first.setdefault(id(p), name) != name}
 
-    def load(self, values: dict[str, Any]) -> None:
-        """Load some or all of the state."""
+    def load(self, values: Iterable[tuple[str, Any]]) -> None:
+        """Load some or all of the state. Tensors are copied in as they come, so only one is held at a time."""
         state = self._live.copy()
         if hasattr(self._live, "_metadata"):  # modules read the version of their layout from it
             state._metadata = self._live._metadata  # type: ignore[attr-defined]
-        # The rest is the module's own tensors, so copying them changes nothing, even where weights are tied.
-        state.update({self._live_names[name]: value for name, value in values.items()})
+        for name, value in values:
+            if _is_plain(self.state[name]) and _is_plain(value) and self.state[name].shape == value.shape:
+                with torch.no_grad():
+                    self.state[name].copy_(value)
+            else:
+                state[self._live_names[name]] = value
+            del value
+        # This runs the module's hooks and loads the other values. Copying its own tensors again changes nothing.
         self.module.load_state_dict(state, strict=False)  # callers compare the names, and say more about them
 
 
+def _is_plain(value: Any) -> bool:
+    """False for lazy, sparse and quantized tensors, and for what is no tensor."""
+    is_dense = (type(value) is torch.Tensor or is_sharded(value)) and value.layout is torch.strided
+    return is_dense and not value.is_quantized
+
+
 def some_of(names: Any, limit: int = 5) -> str:
+    """The first few names, for a message."""
     names = list(names)
     return ", ".join(map(str, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")

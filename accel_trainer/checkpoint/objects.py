@@ -16,9 +16,10 @@ from accel_trainer.checkpoint.manifest import FORMAT
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.optimizers import encode_optimizer, parameter_names, restore_optimizer
 from accel_trainer.checkpoint.reader import StoredCheckpoint, StoredObject, tensor_file_name
-from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part
+from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part, read_like
 from accel_trainer.checkpoint.strides import unusual_strides
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.export_tensors import LazyTensor
 
 logger = distributed.main_logger(__name__)
 
@@ -134,14 +135,16 @@ def _differs(parameter: torch.Tensor, shape: tuple[int, ...] | None) -> bool:
     return not nn.parameter.is_lazy(parameter) and not parameter.is_complex() and parameter.shape != shape
 
 
-def restore_module(view: ModuleView, stored: StoredObject, instead: Mapping[str, Any] | None = None) -> None:
-    """`instead` holds values that take the place of stored ones."""
-    values = dict(instead or {})
-    for key, tree in stored.entry["state"].items():
-        if key not in values:
-            values[key] = stored.decode(tree, view.state[key], to_device=False)
+def restore_module(view: ModuleView, stored: StoredObject, instead: Mapping[str, LazyTensor] | None = None) -> None:
+    """`instead` holds tensors that take the place of stored ones."""
+
+    def read(key: str) -> Any:
+        if instead and key in instead:
+            return read_like(instead[key], view.state[key])
+        return stored.decode(stored.entry["state"][key], view.state[key], to_device=False)
+
     try:
-        view.load(values)
+        view.load((key, read(key)) for key in stored.entry["state"])
     except RuntimeError as error:
         raise CheckpointError(f"{stored} does not fit the model. Build the same model. {error}") from error
 

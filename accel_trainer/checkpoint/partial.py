@@ -97,9 +97,10 @@ def load_into(
 
     if empty := [name for name in report.loaded if getattr(view.state[name], "is_meta", False)]:
         raise CheckpointError(
-            f"{some_of(empty)} cannot take values on the meta device. Call model.to_empty(device=...) first."
+            f"{some_of(empty)} cannot take values on the meta device. Give the source to the Trainer as run.init_from, "
+            "which shards the model first, or call model.to_empty(device=...) before loading."
         )
-    view.load({name: source.read(stored_names[name], view.state[name]) for name in report.loaded})
+    view.load((name, source.read(stored_names[name], view.state[name])) for name in report.loaded)
     incomplete = report.missing or report.unexpected or report.mismatched
     logger.log(logging.WARNING if incomplete else logging.INFO, "weights from %s: %s", source.path, report)
     return report
@@ -115,8 +116,7 @@ def load_checkpoint_weights(model: nn.Module, path: str | os.PathLike[str]) -> N
     def load() -> None:
         checkpoint = StoredCheckpoint(Path(path), verified=True)
         require_same_module(view, checkpoint.model())
-        averages = {name: read_like(tensor, view.state[name]) for name, tensor in checkpoint.averages().items()}
-        restore_module(view, checkpoint.model(), averages)
+        restore_module(view, checkpoint.model(), checkpoint.averages())
 
     if problems := verify_together(Path(path), skip="optimizer."):
         raise DamagedError(Path(path), problems)
