@@ -9,6 +9,7 @@ from accel_trainer.data.loading import StepBatches
 from accel_trainer.errors import ConfigError, DataError, TrainingError
 from accel_trainer.loop import evaluation, messages, overrides
 from accel_trainer.loop.control import Events, StepSignals, decide
+from accel_trainer.loop.mirroring import mirroring
 from accel_trainer.loop.session import Phase, Session, Training
 from accel_trainer.loop.step import call_train_step, take_step
 from accel_trainer.parallel.launch import abandon_group
@@ -189,7 +190,8 @@ def _running(session: Session) -> Iterator[Training]:
     try:
         with _tracking(session):
             session.apply_config_edits()
-            with session.saver.publishing(session.trainer.config):
+            mirror = mirroring(session.mirror, lambda: session.stop.signal != 0 or session.stop.is_out_of_grace())
+            with mirror, session.saver.publishing(session.trainer.config):
                 with session.stop.listening(), borrowed_generators(session.device):
                     training = _begin(session)
                     first_step = state.step

@@ -25,6 +25,7 @@ from accel_trainer.loop.edits import ConfigEdits
 from accel_trainer.loop.evaluator import Evaluator
 from accel_trainer.loop.limits import Limits
 from accel_trainer.loop.metrics import TrainingMetrics
+from accel_trainer.loop.mirroring import mirroring, open_mirror
 from accel_trainer.loop.oom import MicroBatchSearch, refuse_unrecoverable
 from accel_trainer.loop.saving import Saver
 from accel_trainer.loop.stopping import StopListener
@@ -115,6 +116,7 @@ class Session:
         )
         self.metrics = TrainingMetrics(self.tracking, self.state, self.device, self.layout)
         self.saver = Saver(self.run.dir, config, self._on_save)
+        self.mirror = open_mirror(config.checkpoint.mirror, self.run.dir, self.saver.checkpoints)
         self.stop = StopListener(self.run.dir)
 
         self.training: Training | None = None
@@ -336,7 +338,8 @@ class Session:
         path = self.saver.save(self.state.step, self.checkpoint_objects())
         self.report_status(self.state.stop_reason or ("running" if in_fit else "new"))
         if not in_fit:
-            self.saver.wait()
+            with mirroring(self.mirror):
+                self.saver.wait()
             self.callbacks.raise_any_failure()
         return path
 
