@@ -58,7 +58,8 @@ def resolve_config(given: TrainerConfig | Mapping[Any, Any] | None) -> TrainerCo
         config: TrainerConfig = convert(given, type(given), build=True)
         validate(config)
         require_local_folder(config.run.dir, config.run.root)
-        pin(config.run, None if config.run.name == TrainerConfig().run.name else config.run.name)
+        name = None if config.run.name == TrainerConfig().run.name else config.run.name
+        pin(config.run, name, config.checkpoint.mirror)
         return config
     if isinstance(given, DictConfig):
         declared = OmegaConf.get_type(given)
@@ -101,10 +102,15 @@ def _assemble(schema: Any, given: list[Any], surroundings: Tree | None = None) -
     tree = own = merge_all([base, *layers])
     run = build(field_types(schema)["run"], own, ("run",), surroundings)
     require_local_folder(run.dir, run.root)
-    pin(run, run.name if any(lookup(layer, ("run", "name")) for layer in layers) else None)
-    start = plan_start(run)
+    mirror = None
+    if lookup(own, ("checkpoint", "mirror")):
+        mirror = build(field_types(schema)["checkpoint"], own, ("checkpoint",), surroundings).mirror
+    pin(run, run.name if any(lookup(layer, ("run", "name")) for layer in layers) else None, mirror)
+    start = plan_start(run, mirror)
     if start.stored_config:
         stored = inheritable(start.stored_config, schema, start.downloaded)
+        if start.source is None or start.source != start.folder:  # a run in another folder needs its own mirror
+            stored.get("checkpoint", {}).pop("mirror", None)
         is_trusted = run.trust_remote or not start.downloaded
         stored = stored if is_trusted else without_machine_settings(stored)
         tree = merge_all([restore(base, stored, schema), *layers])

@@ -22,6 +22,7 @@ from accel_trainer.config.trees import Tree, as_tree, flatten, lookup
 from accel_trainer.errors import ConfigError, RunError
 from accel_trainer.files import write_atomically
 from accel_trainer.hub.download import pinned_source
+from accel_trainer.mirror.download import download_run, finish_download
 from accel_trainer.runs import catalog, lock, restarts, snapshot
 from accel_trainer.runs.environment import describe_environment
 from accel_trainer.runs.naming import id_of_settings
@@ -83,6 +84,8 @@ class Run:
             write_atomically(self.dir / "config.yaml", write_yaml(settings))
             if not self._recorded:
                 self._record_launch(config, settings)
+                if self._start.url:
+                    finish_download(self.dir)
         self._recorded = True
 
     def _carry_over(self, stored: Tree, settings: Tree, config: TrainerConfig) -> None:
@@ -140,7 +143,7 @@ class Run:
 def open_run(config: TrainerConfig) -> Run:
     """Make or find the run's folder, and lock it. Every process calls this."""
     catalog.require_local_folder(config.run.dir, config.run.root)
-    starts = _plan_starts(config.run)
+    starts = _plan_starts(config.run, config.checkpoint.mirror)
     start = starts[distributed.rank() if distributed.has_group() else 0]
     launchers = distributed.gather(restarts.launcher())
     folder = distributed.on_main(lambda: _make_folder(start, config, launchers))
@@ -151,6 +154,8 @@ def open_run(config: TrainerConfig) -> Run:
             _check_visible(folder)
         _check_agreement(starts)
         distributed.on_main(lambda: _check_unchanged(start, folder))
+        if url := start.url:
+            run.resume_from = distributed.on_main(lambda: download_run(url, folder))
     except BaseException:
         run.unlock()
         raise
@@ -158,13 +163,13 @@ def open_run(config: TrainerConfig) -> Run:
     return run
 
 
-def _plan_starts(run: RunConfig) -> list[Start]:
+def _plan_starts(run: RunConfig, mirror: str | None) -> list[Start]:
     """Each process's plan. For a Hub repo, only the main process asks which commit is the newest."""
     if distributed.has_group() and str(run.resume).startswith("hf://"):
-        first = distributed.on_main(lambda: plan_start(run))
+        first = distributed.on_main(lambda: plan_start(run, mirror))
         if first.downloaded and first.source:
             run = replace(run, resume=pinned_source(str(run.resume), first.source))
-    return distributed.on_all(lambda: plan_start(run))
+    return distributed.on_all(lambda: plan_start(run, mirror))
 
 
 @contextmanager
@@ -224,7 +229,9 @@ def _check_visible(folder: Path) -> None:
 
 
 def _check_agreement(starts: list[Start]) -> None:
-    sources = ["the Hub" if start.downloaded else str(start.source or "nothing") for start in starts]
+    sources = [
+        "a URL" if start.url else "the Hub" if start.downloaded else str(start.source or "nothing") for start in starts
+    ]
     for rank, source in enumerate(sources):
         if source != sources[0]:
             raise RunError(
