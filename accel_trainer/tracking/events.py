@@ -33,6 +33,9 @@ PREFIX = "events.out.tfevents."
 class RunWriter(SummaryWriter):
     """The SummaryWriter of a Trainer. The tracking thread writes its events, by calling `event_file.write`."""
 
+    file_writer: Any
+    all_writers: Any
+
     def __init__(self, folder: Path) -> None:
         self.event_file = EventFile(folder)
         super().__init__(str(folder))

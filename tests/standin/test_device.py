@@ -1,11 +1,16 @@
 """The stand-in itself: it computes what a CPU does, and catches what a GPU would."""
 
 import copy
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from tests.support import standin
+from tests.support.processes import ROOT, run_processes
 from tests.support.standin import DEVICE, StepReads, host_reads, on_standin
 from tests.support.toys import Regressor, Tagger, mlp, points, settings
 
@@ -68,3 +73,13 @@ def test_a_tensor_left_on_the_host_and_a_stray_item_are_caught():
     Peeking(mlp(), points(16), config=config, callbacks=[steps]).fit()
     line = Peeking.compute_loss.__code__.co_firstlineno + 2
     assert steps.during([3, 4]) == {f"tests/standin/test_device.py:{line}": 2}
+
+
+def run_as_module(*arguments):
+    sys.argv[1:] = arguments
+    runpy.run_path(standin.__file__, run_name="__main__")
+
+
+def test_a_script_runs_on_it_with_its_own_arguments():
+    run_processes(run_as_module, str(ROOT / "examples/gan.py"), "train.max_steps=2", "run.dir=run", count=1)
+    assert "1 x sim" in Path("run/train.log").read_text()

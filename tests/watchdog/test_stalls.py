@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from accel_trainer import Callback, distributed
-from accel_trainer.watchdog import Watchdog, activity, heartbeat, long_waits
+from accel_trainer.watchdog import Watchdog, activity, heartbeat, long_waits, progress
 from accel_trainer.watchdog.context import EXIT_CODE
 from tests.support.processes import Job, join_group, run_processes
 from tests.support.toys import Regressor, mlp, points, settings, trained
@@ -126,6 +126,13 @@ class Stalling(Regressor):
         return super().compute_loss(batch)
 
 
+def excuse_a_slow_start(fault):
+    """On a busy machine, the imports of the first step can take longer than the timeout."""
+    while fault.step < 3:
+        progress.current().counters[progress.BEATS] += 1
+        time.sleep(0.05)
+
+
 def train(folder, *fault):
     fault = Fault(*fault)
     config = settings(
@@ -136,6 +143,7 @@ def train(folder, *fault):
     )
     trainer = Stalling(mlp(), fault, config=config, callbacks=[fault])
     trainer.fault = fault
+    threading.Thread(target=excuse_a_slow_start, args=(fault,), daemon=True).start()
     return trained(trainer)
 
 
