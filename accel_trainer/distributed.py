@@ -1,16 +1,21 @@
-"""Who this process is, and how the processes agree. Everything here also works with no process group.
+"""This process's rank and device, and collectives on Python values. Everything here also works with no process group.
 
-Agreement goes through gloo even on GPUs: reading the result of an NCCL collective would stall the device.
+These collectives use gloo even on GPUs: reading the result of an NCCL collective would stall the device.
 """
 
+import ipaddress
 import logging
 import os
 import signal
-from collections.abc import Callable
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -23,6 +28,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 # How long a collective waits for the other processes. The Trainer sets it before the groups are made.
 timeout = timedelta(minutes=30)
+
+_hooks = threading.local()
 
 
 def has_group() -> bool:
@@ -47,7 +54,7 @@ def is_main() -> bool:
 
 
 def main_logger(name: str) -> logging.Logger:
-    """For messages that every process would give alike."""
+    """A logger that is silent on all but the main process, for messages that are the same on each."""
     logger = logging.getLogger(name)
     logger.addFilter(lambda _: is_main())
     return logger
@@ -69,19 +76,63 @@ def device() -> torch.device:
     return torch.device(kind.type, local_rank() % torch.accelerator.device_count())
 
 
+def spans_machines() -> bool:
+    return "MASTER_ADDR" in os.environ and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < world_size()
+
+
+def choose_gloo_interface(store: Any, own_rank: int, processes: int) -> None:
+    """Make gloo use the network interface that leads to the other machines. Every process calls this.
+
+    By itself gloo announces the address of the host name, which Debian maps to 127.0.1.1. The route to MASTER_ADDR
+    shows a better one, except on the master machine, where that name may be the loopback too. There the route to
+    another machine's address is used.
+    """
+    store = dist.PrefixStore("accel_trainer/address", store)
+    address = _source_address(os.environ["MASTER_ADDR"])
+    store.set(str(own_rank), address)
+    if not address:
+        others = (store.get(str(other)).decode() for other in reversed(range(processes)))
+        address = next((_source_address(other) for other in others if other), "")
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _source_address(host: str) -> str:
+    """This machine's address on the route to `host`, or "" if that is the loopback or there is no route."""
+    try:
+        candidates = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    except OSError:
+        return ""
+    for family, kind, _, _, destination in candidates:
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(destination)  # for UDP this only looks up the route, and sends nothing
+            address = probe.getsockname()[0].partition("%")[0]
+            if not ipaddress.ip_address(address).is_loopback:
+                return address
+    return ""
+
+
+def _new_gloo_group(group_timeout: timedelta) -> Any:
+    if spans_machines():
+        choose_gloo_interface(dist.distributed_c10d._get_default_store(), rank(), world_size())
+    return dist.new_group(backend="gloo", timeout=group_timeout)
+
+
 @lru_cache(maxsize=1)
-def _host_group_beside(world: Any) -> Any:
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+def _host_group_for(world: Any) -> Any:
+    return world if dist.get_backend() == "gloo" else _new_gloo_group(timeout)
 
 
 def host_group() -> Any:
-    return _host_group_beside(dist.group.WORLD)
+    """All processes on gloo."""
+    return _host_group_for(dist.group.WORLD)
 
 
 @lru_cache(maxsize=1)
-def _patient_group_beside(world: Any) -> Any:
+def _long_timeout_group_for(world: Any) -> Any:
     """The main process may upload or export for longer than gloo's half hour. Its death still ends the wait at once."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    return _new_gloo_group(timedelta(days=7))
 
 
 def extend_timeout(group: Any) -> None:
@@ -93,13 +144,29 @@ def extend_timeout(group: Any) -> None:
 
 def end_group() -> None:
     """The side groups go first: their threads would abort the process if they lived until Python shuts down."""
-    _host_group_beside.cache_clear()
-    _patient_group_beside.cache_clear()
+    _host_group_for.cache_clear()
+    _long_timeout_group_for.cache_clear()
     dist.destroy_process_group()
 
 
+@contextmanager
+def before_each_collective(action: Callable[[], None]) -> Iterator[None]:
+    """In this block and thread, `barrier` and the gathers first call `action`, to finish what others may wait for."""
+    _hooks.before_collective = action
+    try:
+        yield
+    finally:
+        del _hooks.before_collective
+
+
+def _run_collective_hook() -> None:
+    getattr(_hooks, "before_collective", lambda: None)()
+
+
 def barrier() -> None:
+    """Wait until every process has called this."""
     if has_group():
+        _run_collective_hook()
         dist.barrier(host_group())
 
 
@@ -120,6 +187,7 @@ def gather(value: T) -> list[T]:
 def gather_over(value: T, group: Any) -> list[T]:
     if group is None:
         return [value]
+    _run_collective_hook()
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
@@ -147,7 +215,7 @@ def on_main(work: Callable[[], T]) -> T:
     """Run `work` on the main process alone. Every process gets its result, or its error."""
     if not has_group():
         return work()
-    results: list[Any] = _on_all(work if is_main() else lambda: None, _patient_group_beside(dist.group.WORLD))
+    results: list[Any] = _on_all(work if is_main() else lambda: None, _long_timeout_group_for(dist.group.WORLD))
     return results[0]
 
 

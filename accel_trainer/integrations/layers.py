@@ -52,6 +52,15 @@ def _default_to_no_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     return None
 
 
+def generation_defaults(module: nn.Module) -> dict[str, Any]:
+    """Under FSDP, transformers keeps all processes in `generate` until the last has finished.
+
+    That fails when they call it a different number of times, and `uneven_forward_passes` makes it unnecessary.
+    """
+    generate: Any = module.generate
+    return {"synced_gpus": False} if "synced_gpus" in inspect.signature(generate).parameters else {}
+
+
 def is_cache(value: Any) -> bool:
     caches = sys.modules.get("transformers.cache_utils")
     return caches is not None and isinstance(value, caches.Cache)

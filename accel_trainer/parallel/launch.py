@@ -14,7 +14,7 @@ from accel_trainer.config.debugging import enable_debugging
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.values import parse_duration
 from accel_trainer.errors import ConfigError, show_tracebacks
-from accel_trainer.parallel.rendezvous import join_this_attempt
+from accel_trainer.parallel.rendezvous import start_process_group
 from accel_trainer.precision import mixed_precision_for
 
 _UNSUPPORTED = {
@@ -39,7 +39,7 @@ def start_accelerator(config: TrainerConfig) -> Accelerator:
     group = InitProcessGroupKwargs(timeout=distributed.timeout)
     # Without `cpu`, processes on a machine with no GPU would each start as the only one.
     cpu = distributed.wants_cpu() and not _already_on_a_device()
-    join_this_attempt()
+    start_process_group()
     try:
         accelerator = Accelerator(cpu=cpu, mixed_precision=precision, kwargs_handlers=[ddp, group])
     except ValueError as error:

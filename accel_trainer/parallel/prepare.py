@@ -1,4 +1,4 @@
-"""From the user's module to one that is ready to run: load, distribute, compile."""
+"""From the user's module to one that is ready to run: transform, shard, allocate, fill, replicate, compile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,23 @@ from torch import nn
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
+from accel_trainer.integrations.meta import adapter_modules
 from accel_trainer.parallel.activations import checkpoint_activations
+from accel_trainer.parallel.initialization import initialize
 from accel_trainer.parallel.layers import find_layers, outermost
 from accel_trainer.parallel.layout import Layout
+from accel_trainer.parallel.meta import (
+    Slot,
+    allocate_slots,
+    mark_unloaded,
+    meta_slots,
+    restore_ties,
+    slots_of,
+    still_unloaded,
+)
 from accel_trainer.parallel.sharding import check_named_classes, launcher_layers, shard
 from accel_trainer.parallel.strategy import Sharded, Strategy, replicate
+from accel_trainer.seeding import derive_seed
 
 logger = main_logger(__name__)
 
@@ -41,17 +53,29 @@ def prepare_models(
     plugin = accelerator.state.fsdp_plugin if accelerator.is_fsdp2 else None
     if plugin is not None:
         check_named_classes(models.values(), plugin)
-    if load_weights is not None:
+    # The first process decides: with fsdp_cpu_ram_efficient_loading, only it may have loaded the weights.
+    on_meta = layout.all_gather({name: [slot.name for slot in meta_slots(module)] for name, module in models.items()})
+    has_meta = any(names for process in on_meta for names in process.values())
+    if load_weights is not None and not has_meta:
         load_weights()
-    prepared = {}
+
+    empty = {}
     for name, module in models.items():
+        if has_meta:
+            restore_ties(module)
         _transform(module, config, plugin)
-        strategy: Strategy
         if plugin is not None:
             shard(module, accelerator, layout)
-            strategy = Sharded(module, layout)
-        else:
-            strategy = replicate(module, accelerator, layout, config.train.find_unused_parameters)
+        allocate_slots(meta_slots(module), accelerator.device)
+        names = set(on_meta[0][name])
+        empty[name] = [slot for slot in slots_of(module) if slot.name in names]
+    if has_meta:
+        _fill(models, empty, config, layout, load_weights, resumes)
+
+    prepared = {}
+    for name, module in models.items():
+        find_unused = config.train.find_unused_parameters
+        strategy = replicate(module, accelerator, layout, find_unused) if plugin is None else Sharded(module, layout)
         _check_dtypes(module, accelerator)
         prepared[name] = Prepared(strategy, torch.compile(module) if config.compile else module)
     return prepared
@@ -63,6 +87,50 @@ def _transform(module: nn.Module, config: TrainerConfig, plugin: Any) -> None:
     if is_trained and (config.train.activation_checkpointing or getattr(plugin, "activation_checkpointing", False)):
         layers = outermost([] if plugin is None else launcher_layers(module, plugin)) or find_layers(module)
         checkpoint_activations(module, layers, getattr(plugin, "activation_checkpointing_offload", False))
+
+
+def _fill(
+    models: dict[str, nn.Module],
+    empty: dict[str, list[Slot]],
+    config: TrainerConfig,
+    layout: Layout,
+    load_weights: Callable[[], None] | None,
+    resumes: bool,
+) -> None:
+    """Give values to the tensors that were on `meta`, except those that the resume is about to load."""
+    if load_weights is not None:
+        for slots in empty.values():
+            mark_unloaded(slots)
+        load_weights()
+    resume_loads_all = resumes and config.checkpoint.save_frozen
+    for name, module in models.items():
+        slots = empty[name]
+        if load_weights is not None:
+            unloaded, adapters = still_unloaded(slots, layout), adapter_modules(module)
+            if missing := [slot for slot in unloaded if slot.module not in adapters]:
+                raise ConfigError(
+                    f"{_listed(name, missing)} on the meta device, and run.init_from has no values for it; "
+                    "name a source with all the model's weights, or load the rest before making the Trainer"
+                )
+            slots = [*unloaded, *(slot for slot in slots if not slot.is_persistent)]
+        elif resume_loads_all:
+            slots = [slot for slot in slots if not slot.is_persistent]
+        if unset := initialize(module, slots, derive_seed(config.seed, "initialization", name)):
+            other_cure = (
+                "load it with run.init_from"
+                if unset[0].is_persistent
+                else "build the model under accelerate.init_empty_weights(), which leaves buffers their values"
+            )
+            raise ConfigError(
+                f"{_listed(name, unset)} on the meta device, and nothing initializes it; set it in "
+                f"{type(unset[0].module).__name__.removeprefix('FSDP')}.reset_parameters(), or {other_cure}"
+            )
+
+
+def _listed(model_name: str, slots: list[Slot]) -> str:
+    first, *others = (f"{model_name}.{slot.name}".lstrip(".") for slot in slots)
+    more = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if len(others) > 3 else "")
+    return f"{first} (like {more}) is" if others else f"{first} is"
 
 
 def _check_dtypes(module: nn.Module, accelerator: Accelerator) -> None:

@@ -1,4 +1,4 @@
-"""Letting processes that `--max_restarts` started again find each other.
+"""Starting the process group of a job that spans machines, or that `--max_restarts` may start again.
 
 The launcher's store outlives its workers, so a new worker may read the address of a dead one and fail. Each attempt
 therefore gets keys of its own. The restart count cannot name them: every machine counts for itself.
@@ -14,20 +14,22 @@ from accel_trainer import distributed
 from accel_trainer.errors import RunError
 
 
-def join_this_attempt() -> None:
-    """Start the process group, which Accelerate then adopts. Launches that cannot restart are left to Accelerate."""
+def start_process_group() -> None:
+    """Start the process group, which Accelerate then adopts. Other launches are left to Accelerate."""
     may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    if not may_restart or distributed.world_size() == 1 or dist.is_initialized():
+    if not (may_restart or distributed.spans_machines()) or distributed.world_size() == 1 or dist.is_initialized():
         return
     store, rank, processes = next(dist.rendezvous("env://"))
-    attempt = _agree_on_a_name(dist.PrefixStore("accel_trainer", store), rank, processes)
+    attempt = _attempt_name(dist.PrefixStore("accel_trainer", store), rank, processes)
     backend = dist.get_default_backend_for_device(distributed.device())
     store = dist.PrefixStore(attempt, store)
+    if distributed.spans_machines():
+        distributed.choose_gloo_interface(store, rank, processes)
     dist.init_process_group(backend, store=store, rank=rank, world_size=processes, timeout=distributed.timeout)
 
 
-def _agree_on_a_name(store: dist.Store, rank: int, processes: int) -> str:
-    """Each process asks under a fresh key, and the first one answers until all have confirmed its name."""
+def _attempt_name(store: dist.Store, rank: int, processes: int) -> str:
+    """A new name that all processes share. Each asks under a random key, and rank 0 answers until all have confirmed."""
     fresh = uuid.uuid4().hex
     if rank:
         store.set(f"question/{rank}", fresh)

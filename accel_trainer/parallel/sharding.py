@@ -28,6 +28,7 @@ from accel_trainer.parallel.layers import (
     sparse_layers,
 )
 from accel_trainer.parallel.layout import Layout
+from accel_trainer.parallel.lockstep import register_units
 from accel_trainer.parallel.meta import allocate
 
 logger = distributed.main_logger(__name__)
@@ -70,19 +71,18 @@ def shard(model: nn.Module, accelerator: Accelerator, layout: Layout) -> None:
     ignored = _ignored_parameters(model, plugin.ignored_modules)
     if accelerator.mixed_precision != "no":
         _widen_trainable(model)
-    units = _choose_units(model, plugin)
+    units = {unit: frees for unit, frees in _choose_units(model, plugin).items() if not isinstance(unit, FSDPModule)}
     options = {"mesh": device_mesh(accelerator, layout), "mp_policy": _precision_policy(plugin)}
     copier = _FirstRankCopier(model, layout, accelerator.device)
     # The warning is about an in-place change to a view that a unit returns, after the unit has freed its parameters.
     # Such units return copies here.
     warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module .* returned a view tensor")
     for unit, reshards in [*units.items(), (model, None)]:
-        if isinstance(unit, FSDPModule):
-            continue
         copier.copy(unit)  # unit by unit, so that the device never holds the whole model
         if reshards:
             unit.register_forward_hook(_copy_views)
         fully_shard(unit, reshard_after_forward=reshards, ignored_params=ignored, **options)
+    register_units(model, units)
 
 
 def device_mesh(accelerator: Accelerator, layout: Layout) -> Any:

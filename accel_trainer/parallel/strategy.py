@@ -1,6 +1,6 @@
 """How one model is spread over the processes: on a single device, replicated by DDP, or sharded by FSDP2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from accel_trainer.errors import ConfigError, TrainingError
 from accel_trainer.parallel.layers import sparse_layers
 from accel_trainer.parallel.layout import Layout
+from accel_trainer.parallel.optimizers import adapt_to_shards
 from accel_trainer.wrappers import reshard
 
 T = TypeVar("T")
@@ -65,6 +67,13 @@ class Strategy:
         if self._persistent_buffers:
             self.sync_buffers()
 
+    def gradient_norm(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The norm of the whole gradient, from the norm of each parameter's."""
+        return torch.linalg.vector_norm(torch.stack(list(norms)))
+
+    def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make an optimizer of this model's parameters work with the way that they are stored."""
+
     def reshard(self) -> None:
         """Put the parameters back into the form in which they are updated and saved."""
 
@@ -99,9 +108,24 @@ class Replicated(Strategy):
         self._ddp = ddp
         self._frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
         self._fix_bucket_order()
+        # DDP's search for unused parameters cannot see into a reentrant checkpoint, and then fails on the gradients
+        # that come out of it. None until the first forward pass has shown whether there is one.
+        self._averages_without_ddp: bool | None = None if ddp.find_unused_parameters else False
 
     def forward(self, function: Callable[[], T]) -> T:
-        return self._ddp(function)
+        if self._averages_without_ddp:
+            return self.forward_locally(function)
+        if self._averages_without_ddp is False:
+            return self._ddp(function)
+
+        def inspected() -> T:
+            output = function()
+            self._averages_without_ddp = any(self.layout.all_gather(_has_reentrant_checkpoint(output)))
+            if self._averages_without_ddp:
+                self._ddp.require_backward_grad_sync = False
+            return output
+
+        return self._ddp(inspected)
 
     def forward_locally(self, function: Callable[[], T]) -> T:
         return self._ddp.module(function)
@@ -120,6 +144,9 @@ class Replicated(Strategy):
                 "a parameter was unfrozen during the run, so DDP does not average its gradient; leave it trainable at "
                 "the start, freeze it in on_fit_start, and set train.find_unused_parameters=true"
             )
+        if self._averages_without_ddp:
+            self._average_gradients()
+            return
         try:
             self._ddp._check_reducer_finalized()
         except RuntimeError:
@@ -130,9 +157,20 @@ class Replicated(Strategy):
             ) from None
 
     def sync_buffers(self) -> None:
-        if not _LossFunction.is_running:
+        if self._averages_without_ddp:
+            super().sync_buffers()
+        elif not _LossFunction.is_running:
             with torch.no_grad():
                 self._ddp(lambda: None)  # DDP broadcasts the buffers before a forward pass
+
+    @torch.no_grad()
+    def _average_gradients(self) -> None:
+        """As DDP would, but after the backward pass. A parameter that no process used keeps no gradient."""
+        parameters = list(self.module.parameters())
+        used = set().union(*self.layout.all_gather({i for i, p in enumerate(parameters) if p.grad is not None}))
+        for parameter in (parameters[index] for index in sorted(used)):
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.layout.all_reduce_sum(gradient).div_(self.layout.data_size)
 
     def _fix_bucket_order(self) -> None:
         """DDP regroups the gradients after its first backward pass, which changes the order of its sums.
@@ -163,8 +201,31 @@ class Sharded(Strategy):
             if parameter.grad is not None:
                 self.layout.all_reduce_sum(parameter.grad).div_(self.layout.data_size)
 
+    def gradient_norm(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
+        whole = [norm for norm in norms if not hasattr(norm, "device_mesh")]
+        if sharded := [norm for norm in norms if hasattr(norm, "device_mesh")]:
+            partial: Any = super().gradient_norm(sharded)
+            whole.append(partial.full_tensor())
+        return whole[0] if len(whole) == 1 else super().gradient_norm(whole)
+
+    def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        adapt_to_shards(optimizer)
+
     def reshard(self) -> None:
         reshard(self.module)
+
+
+def _has_reentrant_checkpoint(output: Any) -> bool:
+    pending = [value.grad_fn for value in tree_leaves(output) if isinstance(value, torch.Tensor)]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def replicate(module: nn.Module, accelerator: Accelerator, layout: Layout, find_unused_parameters: bool) -> Strategy:

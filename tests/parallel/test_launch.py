@@ -31,10 +31,10 @@ def sparse_gradients_and_timeouts():
     assert timeout_of(dist.group.WORLD) == timedelta(minutes=30)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "get_backend", lambda group=None: "nccl")
-        with pytest.raises(ConfigError, match="Embedding has sparse gradients.*sparse=False"):
+        with pytest.raises(ConfigError, match=r"Embedding has sparse gradients.*sparse=False"):
             lookup().fit()
     turn_on_fsdp2()
-    with pytest.raises(ConfigError, match="Embedding has sparse gradients.*sparse=False"):
+    with pytest.raises(ConfigError, match=r"Embedding has sparse gradients.*sparse=False"):
         lookup().fit()
     return result
 
