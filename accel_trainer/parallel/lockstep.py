@@ -8,9 +8,8 @@ A process that needs another unit, or none, takes part in that gather and frees 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import nn
@@ -19,8 +18,7 @@ from accel_trainer import distributed
 from accel_trainer.integrations.layers import generation_defaults
 
 _NONE = -1
-_numbers = count()  # every process shards the same models in the same order, so it gives a unit the same number
-_units: "WeakValueDictionary[int, _Unit]" = WeakValueDictionary()
+_units: list["ref[_Unit]"] = []  # every process shards the same models in the same order, so the indices agree
 _touched: set["_Unit"] | None = None  # the units gathered in the current block; None outside one
 
 
@@ -31,8 +29,8 @@ class _Unit:
         self.module, self.root, self.reshards = module, root, reshards
         # A process inside this unit could not take part in another gather of it, so all of them keep it gathered.
         self.has_inner_units = any(hasattr(part, "unshard") for part in module.modules() if part is not module)
-        self.number = next(_numbers)
-        _units[self.number] = self
+        self.number = len(_units)
+        _units.append(ref(self))
 
     @property
     def is_gathered(self) -> bool:
@@ -97,7 +95,9 @@ def _wait_for(wanted: int) -> None:
     while True:
         (chosen,) = distributed.all_reduce_max([wanted])
         if chosen != _NONE:
-            _units[chosen].gather(is_needed=chosen == wanted)
+            unit = _units[chosen]()
+            assert unit is not None
+            unit.gather(is_needed=chosen == wanted)
         if chosen == wanted:
             return
 

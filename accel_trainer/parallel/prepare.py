@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate import Accelerator
@@ -31,6 +32,9 @@ from accel_trainer.seeding import derive_seed
 
 logger = main_logger(__name__)
 
+# Tensors that have left `meta` but have no values yet. After an error, a second try must not take them for weights.
+_unfilled: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
 
 @dataclass
 class Prepared:
@@ -54,7 +58,7 @@ def prepare_models(
     if plugin is not None:
         check_named_classes(models.values(), plugin)
     # The first process decides: with fsdp_cpu_ram_efficient_loading, only it may have loaded the weights.
-    on_meta = layout.all_gather({name: [slot.name for slot in meta_slots(module)] for name, module in models.items()})
+    on_meta = layout.all_gather({name: _names_without_values(module) for name, module in models.items()})
     has_meta = any(names for process in on_meta for names in process.values())
     if load_weights is not None and not has_meta:
         load_weights()
@@ -67,10 +71,12 @@ def prepare_models(
         if plugin is not None:
             shard(module, accelerator, layout)
         allocate_slots(meta_slots(module), accelerator.device)
-        names = set(on_meta[0][name])
-        empty[name] = [slot for slot in slots_of(module) if slot.name in names]
+        _unfilled[module] = on_meta[0][name]
+        empty[name] = [slot for slot in slots_of(module) if slot.name in _unfilled[module]]
     if has_meta:
         _fill(models, empty, config, layout, load_weights, resumes)
+    for module in models.values():
+        _unfilled.pop(module, None)
 
     prepared = {}
     for name, module in models.items():
@@ -79,6 +85,10 @@ def prepare_models(
         _check_dtypes(module, accelerator)
         prepared[name] = Prepared(strategy, torch.compile(module) if config.compile else module)
     return prepared
+
+
+def _names_without_values(module: nn.Module) -> set[str]:
+    return {slot.name for slot in meta_slots(module)} | _unfilled.get(module, set())
 
 
 def _transform(module: nn.Module, config: TrainerConfig, plugin: Any) -> None:

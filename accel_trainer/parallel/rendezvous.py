@@ -29,7 +29,7 @@ def start_process_group() -> None:
 
 
 def _attempt_name(store: dist.Store, rank: int, processes: int) -> str:
-    """A new name that all processes share. Each asks under a random key, and rank 0 answers until all have confirmed."""
+    """A new name for all processes. Each asks under a random key, and rank 0 answers until all have confirmed."""
     fresh = uuid.uuid4().hex
     if rank:
         store.set(f"question/{rank}", fresh)

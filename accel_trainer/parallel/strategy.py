@@ -1,6 +1,6 @@
 """How one model is spread over the processes: on a single device, replicated by DDP, or sharded by FSDP2."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -67,9 +67,10 @@ class Strategy:
         if self._persistent_buffers:
             self.sync_buffers()
 
-    def gradient_norm(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The norm of the whole gradient, from the norm of each parameter's."""
-        return torch.linalg.vector_norm(torch.stack(list(norms)))
+    def gradient_norm(self, gradients: list[torch.Tensor], device: torch.device | None = None) -> torch.Tensor:
+        """The norm of all the gradients together. A model that spans several devices names the one for the result."""
+        norms = torch._foreach_norm(gradients)
+        return torch.linalg.vector_norm(torch.stack(norms if device is None else [norm.to(device) for norm in norms]))
 
     def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Make an optimizer of this model's parameters work with the way that they are stored."""
@@ -201,12 +202,12 @@ class Sharded(Strategy):
             if parameter.grad is not None:
                 self.layout.all_reduce_sum(parameter.grad).div_(self.layout.data_size)
 
-    def gradient_norm(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
-        whole = [norm for norm in norms if not hasattr(norm, "device_mesh")]
-        if sharded := [norm for norm in norms if hasattr(norm, "device_mesh")]:
-            partial: Any = super().gradient_norm(sharded)
-            whole.append(partial.full_tensor())
-        return whole[0] if len(whole) == 1 else super().gradient_norm(whole)
+    def gradient_norm(self, gradients: list[torch.Tensor], device: torch.device | None = None) -> torch.Tensor:
+        whole = [gradient for gradient in gradients if not hasattr(gradient, "device_mesh")]
+        if len(whole) == len(gradients):
+            return super().gradient_norm(whole)
+        partial: Any = super().gradient_norm([gradient for gradient in gradients if hasattr(gradient, "device_mesh")])
+        return super().gradient_norm([partial.full_tensor(), *whole]) if whole else partial.full_tensor()
 
     def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         adapt_to_shards(optimizer)
