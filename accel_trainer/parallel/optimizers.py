@@ -1,4 +1,4 @@
-"""Optimizers that cannot step on shards as they are."""
+"""The gradient norm and the optimizer step of a sharded model."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +11,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accel_trainer.errors import TrainingError
+
+
+def sharded_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """The norm of all the gradients together, of which some may be whole. Every process calls this."""
+
+    def norm_of(tensors: list[torch.Tensor]) -> Any:
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+
+    parts = [gradient for gradient in gradients if not hasattr(gradient, "device_mesh")]
+    if sharded := [gradient for gradient in gradients if hasattr(gradient, "device_mesh")]:
+        parts.append(norm_of(sharded).full_tensor())
+    return parts[0] if sharded and len(parts) == 1 else norm_of(parts)
 
 
 def adapt_to_shards(optimizer: Optimizer) -> None:

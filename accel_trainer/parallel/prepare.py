@@ -26,7 +26,7 @@ from accel_trainer.parallel.meta import (
     slots_of,
     still_unloaded,
 )
-from accel_trainer.parallel.sharding import check_named_classes, launcher_layers, shard
+from accel_trainer.parallel.sharding import check_named_classes, device_mesh, launcher_layers, shard
 from accel_trainer.parallel.strategy import Sharded, Strategy, replicate
 from accel_trainer.seeding import derive_seed
 
@@ -69,7 +69,7 @@ def prepare_models(
             restore_ties(module)
         _transform(module, config, plugin)
         if plugin is not None:
-            shard(module, accelerator, layout)
+            shard(module, plugin, device_mesh(accelerator, layout), layout, accelerator.device)
         allocate_slots(meta_slots(module), accelerator.device)
         _unfilled[module] = on_meta[0][name]
         empty[name] = [slot for slot in slots_of(module) if slot.name in _unfilled[module]]

@@ -59,7 +59,7 @@ def _named_classes(plugin: Any) -> list[str]:
     return [name.strip() for name in plugin.transformer_cls_names_to_wrap or ()]
 
 
-def shard(model: nn.Module, accelerator: Accelerator, layout: Layout) -> None:
+def shard(model: nn.Module, plugin: Any, mesh: Any, layout: Layout, device: torch.device) -> None:
     """Shard `model` in place, starting from the first process's weights. Tensors on `meta` stay there."""
     from torch.distributed.fsdp import FSDPModule, fully_shard  # a slow import, which other jobs do not need
 
@@ -67,13 +67,12 @@ def shard(model: nn.Module, accelerator: Accelerator, layout: Layout) -> None:
         return
     if sparse := sparse_layers(model):
         raise ConfigError(f"{sparse[0]} has sparse gradients, which FSDP2 cannot shard; build it with sparse=False")
-    plugin = accelerator.state.fsdp_plugin
     ignored = _ignored_parameters(model, plugin.ignored_modules)
-    if accelerator.mixed_precision != "no":
+    if plugin.mixed_precision_policy is not None:
         _widen_trainable(model)
     units = {unit: frees for unit, frees in _choose_units(model, plugin).items() if not isinstance(unit, FSDPModule)}
-    options = {"mesh": device_mesh(accelerator, layout), "mp_policy": _precision_policy(plugin)}
-    copier = _FirstRankCopier(model, layout, accelerator.device)
+    options = {"mesh": mesh, "mp_policy": _precision_policy(plugin)}
+    copier = _FirstRankCopier(model, layout, device)
     # The warning is about an in-place change to a view that a unit returns, after the unit has freed its parameters.
     # Such units return copies here.
     warnings.filterwarnings("ignore", message=r"FSDP2-wrapped module .* returned a view tensor")

@@ -67,11 +67,6 @@ class Strategy:
         if self._persistent_buffers:
             self.sync_buffers()
 
-    def gradient_norm(self, gradients: list[torch.Tensor], device: torch.device | None = None) -> torch.Tensor:
-        """The norm of all the gradients together. A model that spans several devices names the one for the result."""
-        norms = torch._foreach_norm(gradients)
-        return torch.linalg.vector_norm(torch.stack(norms if device is None else [norm.to(device) for norm in norms]))
-
     def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Make an optimizer of this model's parameters work with the way that they are stored."""
 
@@ -201,13 +196,6 @@ class Sharded(Strategy):
         for parameter in self._unsharded:
             if parameter.grad is not None:
                 self.layout.all_reduce_sum(parameter.grad).div_(self.layout.data_size)
-
-    def gradient_norm(self, gradients: list[torch.Tensor], device: torch.device | None = None) -> torch.Tensor:
-        whole = [gradient for gradient in gradients if not hasattr(gradient, "device_mesh")]
-        if len(whole) == len(gradients):
-            return super().gradient_norm(whole)
-        partial: Any = super().gradient_norm([gradient for gradient in gradients if hasattr(gradient, "device_mesh")])
-        return super().gradient_norm([partial.full_tensor(), *whole]) if whole else partial.full_tensor()
 
     def adapt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         adapt_to_shards(optimizer)
