@@ -1,7 +1,7 @@
 """Evaluating and predicting: with which weights, through which of the Trainer's methods, and where the results go."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from accel_trainer.loop.outputs import PerSampleOutputs
 from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.loop.session import Session
 from accel_trainer.optimization.losses import call_model, loss_in, scalars_to_log
+from accel_trainer.parallel.lockstep import uneven_forward_passes
 from accel_trainer.seeding import borrowed_generators
 from accel_trainer.watchdog import activity
 
@@ -62,7 +63,8 @@ def measure(
             metrics: dict[str, Any] = {**means, **trainer.derive_metrics(dict(means))}
             if needs_outputs:
                 activity("compute_metrics")
-                metrics |= scalars_to_log(trainer.compute_metrics(outputs), "compute_metrics's")
+                with uneven_forward_passes():
+                    metrics |= scalars_to_log(trainer.compute_metrics(outputs), "compute_metrics's")
             results[name] = session.layout.all_gather({key: float(value) for key, value in metrics.items()})[0]
     return results
 
@@ -92,11 +94,13 @@ def _pass_over(
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """The means, and the per-sample outputs if they are to be kept."""
     trainer = session.trainer
+    may_generate = is_overridden(trainer, "eval_step")
 
     def eval_step(batch: Any, samples: int) -> Any:
         activity(f"evaluating {name}")
         session.is_dummy_batch = not samples
-        return trainer.eval_step(batch)
+        with uneven_forward_passes() if may_generate else nullcontext():
+            return trainer.eval_step(batch)
 
     def progress(done: int, total: int | None) -> None:
         session.tracking.progress(name, done, total)

@@ -13,6 +13,7 @@ from accel_trainer.loop.mirroring import mirroring
 from accel_trainer.loop.session import Phase, Session, Training
 from accel_trainer.loop.step import call_train_step, take_step
 from accel_trainer.parallel.launch import abandon_group
+from accel_trainer.parallel.lockstep import uneven_forward_passes
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host_and_device
 from accel_trainer.state import TrainState
 from accel_trainer.watchdog import activity
@@ -166,7 +167,8 @@ class Loop:
         session.tracking.evaluated(state.step, results, state.best_step, state.best_metric, patience_left)
         with session.metrics.throughput.paused():
             by_set = isinstance(session.inputs.eval_data, Mapping)
-            session.callbacks.call_seeded("on_evaluate", evaluation.flattened(results, by_set))
+            with uneven_forward_passes():  # a callback may generate samples, on one process or on all
+                session.callbacks.call_seeded("on_evaluate", evaluation.flattened(results, by_set))
         session.metrics.record_logged()
 
     def _leave_if_urgent(self) -> None:

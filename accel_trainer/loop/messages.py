@@ -21,7 +21,8 @@ _ENDINGS = {
 def opening_facts(session: Session, source: Source) -> dict[str, str]:
     accelerator, data, batch_size, steps = session.accelerator, source.config, source.batch_size, session.planned_steps
     name, processes = device_name(session.device), session.layout.data_size
-    layout = "" if processes == 1 else ", FSDP2" if session.models.are_sharded else ", DDP"
+    strategy = max(model.strategy.name for model in session.models.by_name.values())  # a frozen model may have none
+    layout = f", {strategy}" if strategy else ""
     budget, unit = (
         (data.batch_tokens, "padded tokens" if data.group_lengths else "tokens")
         if data.batch_tokens

@@ -36,6 +36,7 @@ def take_step(session: Session, training: Training) -> None:
             session.phase = Phase.INTERRUPTED
         raise
 
+    session.models.end_step()
     samples = data.advance()
     state.step += 1
     state.epoch = data.epoch

@@ -106,6 +106,10 @@ class Models:
         for name in self.weightings.keys() & state.get("weightings", {}).keys():
             self.weightings[name].load_state_dict(state["weightings"][name])
 
+    def end_step(self) -> None:
+        for model in self.by_name.values():
+            model.strategy.end_step()
+
     def reshard(self) -> None:
         for model in self.by_name.values():
             model.strategy.reshard()

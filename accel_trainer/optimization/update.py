@@ -14,6 +14,8 @@ from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.scheduled import ScheduledOptimizer
 from accel_trainer.optimization.spikes import SpikeDetector
 from accel_trainer.optimization.weighting import LossWeighting, Weighted
+from accel_trainer.parallel.meta import local_part
+from accel_trainer.parallel.optimizers import sharded_norm
 
 
 class UpdateResult(NamedTuple):
@@ -37,6 +39,8 @@ class Updater:
         config: TrainConfig,
     ) -> None:
         self.name, self.model, self.optimizers = name, model, optimizers
+        for scheduled in optimizers:
+            model.strategy.adapt_optimizer(scheduled.optimizer)
         self.gradients = GradientAccumulator(model, weighting, accelerator)
         self.spikes = SpikeDetector(accelerator.device) if config.skip_spikes else None
         self.updates_begun = 0  # counted from the point where an optimizer or the scaler may have changed
@@ -72,13 +76,13 @@ class Updater:
         if not gradients:
             raise TrainingError("the loss gave no gradient to any parameter of the optimizer that should be updated")
         with torch.no_grad():
-            if self._spans_devices:  # as `device_map="auto"` leaves a model
-                norms = tuple(torch.linalg.vector_norm(gradient).to(self._device) for gradient in gradients)
-            else:
-                norms = torch._foreach_norm(gradients)
-            norm: Any = torch.linalg.vector_norm(torch.stack(norms))
             if self.model.strategy.is_sharded:
-                norm, gradients = norm.full_tensor(), [gradient.to_local() for gradient in gradients]
+                norm, gradients = sharded_norm(gradients), [local_part(gradient) for gradient in gradients]
+            elif self._spans_devices:  # as `device_map="auto"` leaves a model
+                norms = [torch.linalg.vector_norm(gradient).to(self._device) for gradient in gradients]
+                norm = torch.linalg.vector_norm(torch.stack(norms))
+            else:
+                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             factor = to_mean
             if to_mean is not None:
                 norm = norm * to_mean
