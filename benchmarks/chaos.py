@@ -1,190 +1,184 @@
-"""Kill training with SIGKILL over and over, and check that every run still ends with the bits of an unbroken one.
+"""Kill random training set-ups, and check that each still ends with the bits of its unbroken twin.
 
-The job has dropout, a collator that draws from Python, NumPy and torch, an EMA, evaluations and rotation. It runs on
-the CPU, as one process and as two. Kills alternate between a random moment, start-up and resume included, and a moment
-when a checkpoint is being written. Of two processes, one or both are killed; a survivor has to end by itself.
-The exit code is 1 if any run ends differently.
+A seed decides the recipe (model, optimizers, schedule, precision, data, batch rule, packing, workers, EMA, evaluation,
+and one process, DDP or FSDP2) and its kills (the signal, the victims and the moment). The job runs on the CPU: once
+unbroken, and once killed and relaunched several times. The two must agree in the last and the best checkpoint, the live
+weights, the logged metrics and the samples of every step. A process that loses its peer must end by itself, a stop signal
+must lose no step, and no worker may outlive its job.
+
+A failure prints the seed that repeats it, and the exit code is then 1.
 """
 
+import gc
 import hashlib
 import itertools
-import json
-import multiprocessing
-import os
-import random
 import signal
-import socket
 import tempfile
-import time
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import torch
+from chaos_job import import_libraries
+from chaos_launch import MOMENTS, Failure, Kill, Launch, draw_kills, log_path, read_journal
+from chaos_recipes import LAYOUTS, Recipe, draw_recipe
 from reporting import fill_defaults, make_parser, positive, progress, report, run_script
-from torch import nn
 
-from accel_trainer import EMA, Trainer, set_seed
-from accel_trainer.checkpoint.store import list_checkpoints, read_state, verify
+from accel_trainer.checkpoint.store import checkpoints_by_step, read_state, verify
+from accel_trainer.loop.throughput import Throughput
 from accel_trainer.tracking.jsonl import read_metrics
 
-KILLS_A_RUN = 5
-PATIENCE_SECONDS = 120
+KILLS_A_RECIPE = 5
 COLUMNS = {
-    "Processes": ("processes", ""),
-    "Kills": ("kills", ""),
-    "Left a checkpoint half written": ("during_saves", ""),
-    "Runs": ("runs", ""),
+    "Layout": ("layout", ""),
+    "Recipes": ("recipes", ""),
     "Bit-identical": ("identical", ""),
+    "Kills": ("kills", ""),
+    "With SIGKILL": ("sigkill", ""),
+    **{moment.capitalize(): (moment, "") for moment in MOMENTS},
+    "Left a checkpoint half written": ("half_written", ""),
 }
 
-# Forking from a server that has done the imports makes a launch take a fraction of a second.
-CONTEXT = multiprocessing.get_context("forkserver")
+
+def outcome(folder: Path, processes: int) -> dict[str, Any]:
+    """What a finished run must have in common with its twin."""
+    kept = checkpoints_by_step(folder / "checkpoints")
+    if damage := [problem for path in kept.values() for problem in verify(path)]:
+        raise Failure(f"a checkpoint is damaged: {damage}")
+    state = read_state(kept[max(kept)])
+    result: dict[str, Any] = {"step": state["step"], "best": state["standings"]["history"]}
+    result |= {f"state of {name}": value for name, value in state["objects"].items()}
+    for name, step in [("last", state["step"]), ("best", state["best_step"])]:
+        for file in kept[step].glob("*.safetensors") if step in kept else ():
+            result[f"{name} {file.name}"] = hashlib.sha256(file.read_bytes()).hexdigest()
+    timings = Throughput.NAMES
+    result["metrics"] = [{key: row[key] for key in row.keys() - timings} for row in read_metrics(folder)]
+    for rank in range(processes):
+        journal = read_journal(folder, rank)
+        result[f"samples of rank {rank}"] = samples_trained(journal)
+        result[f"live model of rank {rank}"] = journal[-1]
+    return result
 
 
-class Regressor(Trainer):
-    def compute_loss(self, batch):
-        return nn.functional.mse_loss(self.model(batch["x"]), batch["y"])
+def samples_trained(journal: list[dict[str, Any]]) -> list[tuple[int, list[int]]]:
+    """Each step's sample ids, without the steps that a resume took back."""
+    steps: list[tuple[int, list[int]]] = []
+    for entry in journal:
+        if entry["event"] == "start":
+            steps = [(step, ids) for step, ids in steps if step <= entry["step"]]
+        elif entry["event"] == "step":
+            steps.append((entry["step"], entry["ids"]))
+    return steps
 
 
-def noisy_collate(samples):
-    x, y = (torch.stack(column) for column in zip(*samples, strict=True))
-    return {"x": x + 0.1 * (torch.randn_like(x) + random.random() + np.random.rand()), "y": y}
+def differences(expected: Any, found: Any, path: str = "") -> list[str]:
+    """For a list, only its first difference, from which the later ones usually follow."""
+    if isinstance(expected, dict) and isinstance(found, dict):
+        pairs = [(key, expected.get(key, "nothing"), found.get(key, "nothing")) for key in expected | found]
+        return [line for key, a, b in pairs for line in differences(a, b, f"{path}/{key}")]
+    if isinstance(expected, list) and isinstance(found, list):
+        pairs = enumerate(itertools.zip_longest(expected, found, fillvalue="nothing"))
+        return next(filter(None, (differences(a, b, f"{path}/{index}") for index, (a, b) in pairs)), [])
+    return [] if expected == found else [f"{path[1:]}: {found!r:.200}, not {expected!r:.200}"]
 
 
-def train(folder: Path, steps: int, environment: dict[str, str]) -> None:
-    os.environ.update(environment)
-    with folder.with_suffix(".log").open("a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    torch.set_num_threads(1)
-    set_seed(0)
-    model = nn.Sequential(nn.Linear(16, 256), nn.Dropout(0.2), nn.GELU(), nn.Linear(256, 256), nn.Linear(256, 1))
-    data = [(x, x.sin().sum(0, keepdim=True)) for x in torch.randn(130, 16)]
-    config = {
-        "run": {"dir": str(folder)},
-        "train": {"max_steps": steps},
-        "data": {"batch_size": 12, "micro_batch_size": 4},
-        "eval": {"every_steps": 7},
-        "checkpoint": {"every_steps": 5, "keep_last": 1, "keep_best": 1},
-        "log": {"every_steps": 3},
-    }
-    Regressor(model, data[:110], data[110:], config=config, collate_fn=noisy_collate, callbacks=[EMA(0.9)]).fit()
+class Trial:
+    """One recipe: the unbroken twin, and the run that is killed."""
+
+    def __init__(self, recipe: Recipe, scratch: Path) -> None:
+        self.recipe, self.counts, self.history = recipe, Counter[str](), list[str]()
+        self._scratch, self._launches = scratch, list[Launch]()
+        self.folder = scratch / "unbroken"
+
+    def run(self, kills: int) -> None:
+        try:
+            expected = self._finish()
+            self.folder = self._scratch / "killed"
+            for kill in draw_kills(self.recipe, expected["step"], kills):
+                self._launch_and_kill(kill)
+            if found := differences(expected, self._finish()):
+                raise Failure("it ended differently from its twin:\n  " + "\n  ".join(found[:12]))
+            for launch in self._launches:
+                launch.require_no_workers_left()
+        finally:
+            for launch in self._launches:
+                launch.end()
+
+    def _launch(self, kill: Kill | None = None) -> Launch:
+        self._launches.append(Launch(self.recipe, self.folder, kill))
+        return self._launches[-1]
+
+    def _finish(self) -> dict[str, Any]:
+        if any(codes := self._launch().wait()):
+            raise Failure(f"the {self.folder.name} run failed by itself, with exit codes {codes}")
+        return outcome(self.folder, self.recipe.processes)
+
+    def _launch_and_kill(self, kill: Kill) -> None:
+        self.history.append(str(kill))
+        earlier_drafts, launch = self._drafts(), self._launch(kill)
+        codes, sent = launch.wait(), launch.signals_sent()
+        self.history += [f"  sent {entry}" for entry in sent] + [f"  exit codes {codes}"]
+        if not sent:
+            raise Failure(f"a launch failed before it was killed, with exit codes {codes}")
+        was_sigkill = sent[-1]["signal"] == "SIGKILL"
+        self.counts.update(kills=1, sigkill=was_sigkill, half_written=bool(self._drafts() - earlier_drafts))
+        self.counts[sent[0]["moment"]] += 1
+        if not was_sigkill and sent[0]["phase"] == "training":
+            self._require_clean_stop(kill, codes)
+
+    def _require_clean_stop(self, kill: Kill, codes: list[int]) -> None:
+        if set(codes) != {128 + signal.Signals[kill.signal]}:
+            raise Failure(f"{kill.signal} during training gave the exit codes {codes}")
+        trained = samples_trained(read_journal(self.folder, 0))
+        saved = max(checkpoints_by_step(self.folder / "checkpoints"), default=None)
+        if trained and saved != trained[-1][0]:
+            raise Failure(f"{kill.signal} stopped the run at step {trained[-1][0]}, but the last checkpoint is {saved}")
+
+    def _drafts(self) -> set[Path]:
+        return set(self.folder.glob("checkpoints/.checkpoint-*.draft-*"))
 
 
-def launch(folder: Path, steps: int, count: int) -> list:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    processes = []
-    for rank in range(count):
-        environment = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
-        if count > 1:
-            environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-            environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
-            environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-        processes.append(CONTEXT.Process(target=train, args=(folder, steps, environment)))
-        processes[-1].start()
-    return processes
-
-
-def finish(processes: list, folder: Path, killed: bool = False) -> None:
-    for process in processes:
-        process.join(PATIENCE_SECONDS)
-    codes = [process.exitcode for process in processes]
-    for process in processes:
-        process.kill()
-    if None in codes or (any(codes) and not killed):
-        raise SystemExit(f"a launch hung or failed, with exit codes {codes}:\n{folder.with_suffix('.log').read_text()}")
-
-
-def drafts(folder: Path) -> set[Path]:
-    return set(folder.glob("checkpoints/.checkpoint-*.draft-*"))
-
-
-def launch_and_kill(folder: Path, steps: int, count: int, delay: float, in_save: bool, rng: random.Random) -> str:
-    """What happened: "finished" before the kill, "killed", or "killed in a save"."""
-    stale, processes = drafts(folder), launch(folder, steps, count)
-    processes[0].join(delay)
-    while in_save and processes[0].is_alive() and not drafts(folder) - stale:
-        time.sleep(0.001)
-    time.sleep(rng.uniform(0, 0.01))
-    # Until the processes have met, a survivor would wait for the other's first word; a launcher ends that wait.
-    alone = rng.random() < 0.5 and bool(drafts(folder) - stale)
-    victims = [rng.choice(processes)] if alone else processes
-    for victim in victims:
-        victim.kill()
-    for victim in victims:
-        victim.join()
-    killed = any(victim.exitcode == -signal.SIGKILL for victim in victims)
-    if any(victim.exitcode not in (0, -signal.SIGKILL) for victim in victims[:1]):
-        killed = False  # it failed by itself, which `finish` reports
-    finish(processes, folder, killed)
-    return "finished" if not killed else "killed in a save" if drafts(folder) - stale else "killed"
-
-
-def outcome(folder: Path) -> dict:
-    """The last and the best checkpoint's tensors, the counters, and every logged loss."""
-    kept = list_checkpoints(folder / "checkpoints")
-    state = read_state(kept[-1])
-    return {
-        "damage": [problem for path in kept for problem in verify(path)],
-        "tensors": {
-            f"{path.name}/{file.name}": hashlib.sha256(file.read_bytes()).hexdigest()
-            for path in kept
-            if path == kept[-1] or path.name == f"checkpoint-{state['best_step']}"
-            for file in path.glob("*.safetensors")
-        },
-        "counters": [
-            state["standings"]["history"],
-            state["objects"]["data"],
-            state["objects"]["state"]["state"]["samples_seen"],
-        ],
-        "losses": [(row["step"], row["split"], row["loss"]) for row in read_metrics(folder) if "loss" in row],
-    }
-
-
-def torment(scratch: Path, count: int, kills: int, steps: int, rng: random.Random) -> dict:
-    unbroken = scratch / f"unbroken-{count}"
-    start = time.perf_counter()
-    finish(launch(unbroken, steps, count), unbroken)
-    seconds, expected = time.perf_counter() - start, outcome(unbroken)
-    row = {"processes": count, "kills": 0, "during_saves": 0, "runs": 0, "identical": 0}
-    for number in itertools.count():
-        folder = scratch / f"killed-{count}-{number}"
-        for _ in range(min(KILLS_A_RUN, kills - row["kills"])):
-            result = launch_and_kill(folder, steps, count, rng.uniform(0, seconds / 2), row["kills"] % 2 == 0, rng)
-            if result == "finished":
-                seconds *= 0.8  # the unbroken run may have met a busier machine
-                break
-            row["kills"] += 1
-            row["during_saves"] += result == "killed in a save"
-        finish(launch(folder, steps, count), folder)
-        differences = [key for key, value in outcome(folder).items() if value != expected[key]] + expected["damage"]
-        row["runs"] += 1
-        row["identical"] += not differences
-        progress(json.dumps(row) + (f" differs in {differences}" if differences else ""))
-        if row["kills"] == kills:
-            break
-    return row
+def try_recipe(recipe: Recipe, kills: int, scratch: Path) -> Counter[str]:
+    import_libraries(recipe)
+    gc.freeze()  # or each forked process would copy the imported modules' memory when it collects garbage
+    trial = Trial(recipe, scratch)
+    summary = f"seed {recipe.seed} ({recipe.layout}, {recipe.model}, {recipe.optimizer}, {recipe.data})"
+    try:
+        trial.run(kills)
+    except Failure as failure:
+        output = log_path(trial.folder).read_text(errors="replace").splitlines()[-25:]
+        progress("\n".join([f"{summary} FAILED: {failure}", str(recipe), *trial.history, "Last output:", *output]))
+        progress(f"Repeat it with: python benchmarks/chaos.py --seed {recipe.seed} --kills {kills} --keep FOLDER\n")
+    else:
+        trial.counts["identical"] += 1
+        progress(f"{summary}: bit-identical after {kills} kills")
+    return trial.counts + Counter(recipes=1)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__, "chaos")
-    parser.add_argument("--kills", type=positive, help="in all, half for each process count; default: 100")
-    parser.add_argument("--steps", type=positive, help="the length of a run; default: 120")
-    parser.add_argument("--seed", type=int, default=0, help="for the moments and the victims")
+    parser.add_argument("--kills", type=positive, help=f"in all, {KILLS_A_RECIPE} for each recipe; default: 300")
+    parser.add_argument("--seed", type=int, default=0, help="of the first recipe; the others count up from it")
+    parser.add_argument("--keep", type=Path, help="keep the runs and their output in a new folder inside this one")
     options = parser.parse_args(argv)
-    if options.quick:
-        fill_defaults(options, kills=2, steps=20)
-    fill_defaults(options, kills=100, steps=120, rounds=1)
-    CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "accel_trainer.trainer"])
-    rng, shares = random.Random(options.seed), {1: options.kills // 2, 2: options.kills - options.kills // 2}
-    with tempfile.TemporaryDirectory() as scratch:
-        finish(launch(Path(scratch, "warm-up"), 1, 1), Path(scratch, "warm-up"))  # starts the server
-        rows = [torment(Path(scratch), count, kills, options.steps, rng) for count, kills in shares.items()]
+    each = 2 if options.quick else KILLS_A_RECIPE
+    fill_defaults(options, kills=each * len(LAYOUTS) if options.quick else 300, rounds=1)
+
+    totals, failed = {layout: Counter[str]() for layout in LAYOUTS}, []
+    for seed, done in enumerate(range(0, options.kills, each), options.seed):
+        recipe, kills = draw_recipe(seed), min(each, options.kills - done)
+        if options.keep:
+            options.keep.mkdir(parents=True, exist_ok=True)
+            counts = try_recipe(recipe, kills, Path(tempfile.mkdtemp(prefix=f"{seed}-", dir=options.keep)).resolve())
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                counts = try_recipe(recipe, kills, Path(scratch).resolve())
+        totals[recipe.layout] += counts
+        failed += [] if counts["identical"] else [seed]
+    keys = [key for key, _ in COLUMNS.values()]
+    rows = [{key: counts[key] for key in keys} | {"layout": name} for name, counts in totals.items() if counts]
     report(options, rows, COLUMNS)
-    if any(row["identical"] != row["runs"] for row in rows):
-        raise SystemExit("some runs did not end as the unbroken one did")
+    if failed:
+        raise SystemExit(f"These seeds failed: {', '.join(map(str, failed))}")
 
 
 if __name__ == "__main__":
