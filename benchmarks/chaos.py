@@ -3,8 +3,8 @@
 A seed decides the recipe (model, optimizers, schedule, precision, data, batch rule, packing, workers, EMA, evaluation,
 and one process, DDP or FSDP2) and its kills (the signal, the victims and the moment). The job runs on the CPU: once
 unbroken, and once killed and relaunched several times. The two must agree in the last and the best checkpoint, the live
-weights, the logged metrics and the samples of every step. A process that loses its peer must end by itself, a stop signal
-must lose no step, and no worker may outlive its job.
+weights, the logged metrics and the samples of every step. A process that loses its peer must end by itself, a stop
+signal must lose no step, and no worker may outlive its job.
 
 A failure prints the seed that repeats it, and the exit code is then 1.
 """
@@ -96,7 +96,7 @@ class Trial:
             for kill in draw_kills(self.recipe, expected["step"], kills):
                 self._launch_and_kill(kill)
             if found := differences(expected, self._finish()):
-                raise Failure("it ended differently from its twin:\n  " + "\n  ".join(found[:12]))
+                raise Failure("it ended differently from its twin:\n  " + "\n  ".join(found))
             for launch in self._launches:
                 launch.require_no_workers_left()
         finally:

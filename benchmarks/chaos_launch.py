@@ -1,8 +1,8 @@
 """Launching a recipe's job and killing it, for `chaos.py`.
 
 A process of the job sends the signal itself, after a drawn amount of progress: an event, such as the third file
-operation of a save, and then a number of function calls. So a kill can land between any two calls, and lands in the same
-place however busy the machine is, but for the race between training and the thread that writes a checkpoint.
+operation of a save, and then a number of function calls. So a kill can land between any two calls, and lands in the
+same place however busy the machine is, but for the race between training and the thread that writes a checkpoint.
 """
 
 import hashlib
