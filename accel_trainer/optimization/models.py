@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch.distributed as dist
 from accelerate import Accelerator
 from torch import nn
 
@@ -115,12 +114,9 @@ class Models:
             model.strategy.reshard()
 
     def sync_buffers(self) -> None:
-        """Give every process the first one's buffers and their averages, which are those that a checkpoint holds."""
+        """Give every process the first one's buffers, which are those that a checkpoint holds."""
         for model in self.by_name.values():
             model.strategy.sync_buffers()
-        if self.ema is not None and self._layout.data_size > 1:
-            for _, _, average in self.ema._averaged_buffers():
-                dist.broadcast(average, group=self._layout.device_group, group_src=0)
 
     def zero_grad(self) -> None:
         for model in self.by_name.values():
