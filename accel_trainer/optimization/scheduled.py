@@ -110,7 +110,7 @@ class ScheduledOptimizer:
                 logger.warning("The optimizer's %s changes from %s to %s.", key, before[key], now[key])
                 group[key] = now[key]
         if self._schedule is not None:
-            self._schedule.reset()  # the loaded rates are not ones that the user has set by hand
+            self._schedule.accept_loaded_rates()
         else:
             self._warn_of_ignored_changes(state)
             self.scheduler.load_state_dict(state["scheduler"])

@@ -79,6 +79,10 @@ class Schedule:
         """Put the peak rates back."""
         self._write(1)
 
+    def accept_loaded_rates(self) -> None:
+        """They were not set by hand. They stay until the next step, so saving again gives the same checkpoint."""
+        self._written = None
+
     def _write(self, factor: float) -> None:
         groups = self._optimizer.param_groups
         for group, peak in zip(groups, self._peaks, strict=False):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from accel_trainer import AccelTrainerError, Callback, Trainer, distributed
+from accel_trainer.checkpoint.store import read_state
 from tests.support.processes import run_processes
 from tests.support.toys import (
     At,
@@ -234,3 +235,12 @@ def test_state_that_cannot_be_stored_is_refused_before_the_first_step():
     with pytest.raises(AccelTrainerError, match="Counter"):
         Regressor(mlp(), points(8), config=settings(), callbacks=[counter]).fit()
     assert counter.counts["steps"] == 0
+
+
+def test_saving_again_right_after_a_resume_stores_the_same_learning_rate():
+    def stored_optimizer():
+        trainer = Regressor(mlp(), points(8), config=settings(dir="run", train={"max_steps": 3}))
+        trainer.fit()
+        return read_state(trainer.save_checkpoint())["objects"]["optimizer"]
+
+    assert stored_optimizer() == stored_optimizer()
