@@ -208,7 +208,8 @@ def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.
 
 def _read_adapters(folder: Path, model: nn.Module, with_subfolders: bool) -> tuple[dict[str, LazyTensor], set[str]]:
     """The tensors by the model's names, and the names that these adapters must supply."""
-    tensors, covers, prefix = {}, set(), peft.key_prefix(model)
+    tensors: dict[str, LazyTensor] = {}
+    covers, prefix = set[str](), peft.key_prefix(model)
     for subfolder, adapter in peft.adapter_folders(model).items():
         file = folder / subfolder / peft.ADAPTER_WEIGHTS
         if not subfolder or (with_subfolders and file.is_file()):

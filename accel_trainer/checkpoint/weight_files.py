@@ -30,7 +30,7 @@ def write_weights(folder: Path, weights: Mapping[str, LazyTensor]) -> None:
     if len(shards) == 1:
         write_tensors(folder / WEIGHTS, weights, {})
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_tensors(folder / file, shard, {})

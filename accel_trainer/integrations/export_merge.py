@@ -51,6 +51,7 @@ def merge_adapters(model: nn.Module, weights: Mapping[str, LazyTensor]) -> tuple
         return module
 
     plain = visit(_empty_copy(model, {}), "", "")
+    module: Any
     for module in plain.modules():
         # An adapter on one of two tied layers makes them differ.
         if is_transformers_model(module) and getattr(module, "all_tied_weights_keys", {}).keys() - tied_aliases(module):

@@ -176,3 +176,30 @@ def test_a_sharded_base_is_recognised_in_one_process():
     assert Checkpoints("c").load(build("plain", seed=0, frozen=True)) == 1
     with pytest.raises(CheckpointError, match="without its frozen weights"):
         Checkpoints("c").load(build("plain", seed=1, frozen=True))
+
+
+def _bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def _count_reads():
+    join_group()
+    mesh = init_device_mesh("cpu", (2,))
+    model = fully_shard(nn.Linear(1024, 1024), mesh=mesh)
+    checkpoints = Checkpoints("c", random_state=False)
+    checkpoints.save(1, {"model": model})
+    path = checkpoints.path_of()
+    distributed.on_main(lambda: export_checkpoint(path, "export"))
+    shares = []
+    for load in [lambda: load_into(model, "export"), lambda: checkpoints.load({"model": model})] * 2:
+        before = _bytes_read()
+        load()
+        shares.append((_bytes_read() - before) / (4 << 20))
+    return shares[2:]  # the first round also reads the modules that it imports
+
+
+@pytest.mark.skipif(not os.access("/proc/self/io", os.R_OK), reason="counts the bytes that a process reads")
+def test_each_process_reads_and_verifies_only_its_share():
+    for from_export, from_checkpoint in run_processes(_count_reads):
+        assert from_export == pytest.approx(0.5, abs=0.05)
+        assert from_checkpoint == pytest.approx(1.0, abs=0.05)  # its half twice: for the checksum, and to load it
