@@ -70,20 +70,22 @@ class ChunkSize:
         return pool
 
 
-@dataclass
 class StreamReader:
     """Reads in the calling process. The global generators are seeded for each chunk."""
 
-    stream: Any
-    size: ChunkSize
-    seed: int
-    enter_epoch: Callable[[int], Any]
-    report: Report
-    keeps_state: bool = True
-    end: EpochEnd | None = None
-
-    def __post_init__(self) -> None:
-        self.keeps_state &= hasattr(self.stream, "state_dict") and hasattr(self.stream, "load_state_dict")
+    def __init__(
+        self,
+        stream: Any,
+        size: ChunkSize,
+        seed: int,
+        enter_epoch: Callable[[int], Any],
+        report: Report,
+        keeps_state: bool = True,
+    ) -> None:
+        self.stream, self.size, self.seed = stream, size, seed
+        self.enter_epoch, self.report = enter_epoch, report
+        self.keeps_state = keeps_state and hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        self.end: EpochEnd | None = None
         self._state_was_checked = False
 
     def stop_workers(self) -> bool:

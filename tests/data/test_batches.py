@@ -1,5 +1,7 @@
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,6 +25,17 @@ def test_nested_batches_reach_the_device_and_keep_their_types():
     assert batch["pair"].tensor.is_meta and batch["box"].inside[0].is_meta
     assert (batch["pair"].text, batch["box"].inside[1], batch["names"]) == ("a", 3, ("b", None))
     assert original["pair"].tensor.is_cpu and original["box"].inside[0].is_cpu
+
+
+def test_a_device_with_streams_copies_only_dense_tensors_on_its_side_stream(monkeypatch):
+    streams, recorded = Mock(spec=["Stream", "stream", "current_stream"]), []
+    streams.stream.return_value = nullcontext()
+    monkeypatch.setattr(torch, "meta", streams, raising=False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.append(tensor.layout))
+    dense, sparse = Transfer(torch.device("meta"))([torch.eye(2), torch.eye(2).to_sparse()])
+    assert dense.is_meta and sparse.is_meta and recorded == [torch.strided]
+    streams.current_stream().wait_stream.assert_called_once_with(streams.Stream())
 
 
 def test_lists_of_numbers_become_rows_and_ragged_ones_ask_for_a_collator():

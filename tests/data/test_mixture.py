@@ -18,6 +18,7 @@ from tests.data.helpers import (
     training_data,
     warnings_in,
 )
+from tests.support.standin import StepReads, on_standin
 from tests.support.toys import SGD, At, Tagger, pad, records, settings, texts, trained
 
 FILLED = {"batch_tokens": 40, "pack": True, "group_lengths": False}
@@ -146,3 +147,14 @@ def test_a_trainer_logs_the_shares_and_resumes_to_the_same_bits():
     assert (last["step"], last["mixture/b/share"], last["mixture/b/passes"]) == (8, 0.25, 4)
     trainer("broken", At(5)).fit()
     assert torch.equal(trained(trainer("broken")), expected)
+
+
+@on_standin
+def test_a_mixture_with_a_stream_worker_reads_nothing_back_from_the_device():
+    data, steps = Mixture({"a": texts([3] * 12), "b": Plain(texts([5] * 4))}), StepReads()
+    config = settings(
+        schedule={"name": "constant"}, data={"batch_size": 4, "stream_workers": 1}, eval={"max_samples": 3}
+    )
+    state = Trainer(Tagger(), data, Plain(texts([4] * 9)), config=config, collate_fn=pad, callbacks=[steps]).fit()
+    assert (state.samples_seen, state.tokens_seen) == (23, 12 * 3 + 11 * 5)
+    assert steps.during([3, 4]) == {}
