@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="FOLDER")
     export.add_argument("--checkpoint", default="best", help="best (the default), latest or a step")
     export.add_argument("--dtype", help="cast the weights to bf16, fp16 or fp32")
+    export.add_argument("--model", metavar="NAME", help="of a run with several models, the one to export")
     add("login", _login, run=False, data=False).add_argument("--token", help="store this token without asking")
     push = add("push", _push, data=False)
     push.add_argument("repo", metavar="REPO", help="as in user/model")
@@ -203,7 +204,8 @@ def _export(arguments: argparse.Namespace) -> None:
     from accel_trainer.precision import resolve_dtype
 
     dtype = resolve_dtype(arguments.dtype) if arguments.dtype else None
-    print(f"Exported {checkpoint.name} to {export_checkpoint(checkpoint, Path(arguments.folder), dtype=dtype)}")
+    folder = export_checkpoint(checkpoint, arguments.folder, dtype=dtype, member=arguments.model)
+    print(f"Exported {checkpoint.name} to {folder}")
 
 
 def _login(arguments: argparse.Namespace) -> None:

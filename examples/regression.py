@@ -1,6 +1,8 @@
 """Predict a table's `target` from its `sequence`, and stop when the validation Spearman no longer improves.
 
-accelerate launch examples/regression.py csv=variants.csv    # split by FLIP's `set` and `validation` columns, if any
+accelerate launch examples/regression.py csv=variants.csv    # follows the table's own split, if it has one
+
+`accel-trainer train` is the complete job; this is a start for one of your own.
 """
 
 import random
@@ -8,9 +10,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from accel_trainer import Trainer, TrainerConfig, load_config, load_weights, set_seed
+from accel_trainer import Trainer, TrainerConfig, load_config, set_seed
 from accel_trainer.config.schema import EvalConfig, TrainConfig
-from accel_trainer.protein import E1BatchPreparer, ModelConfig, read_table
+from accel_trainer.protein import E1BatchPreparer, ModelConfig, read_table, split_table
 
 
 @dataclass
@@ -42,13 +44,19 @@ class Regressor(Trainer):
         return {"spearman": ranks.double().corrcoef()[0, 1]}
 
 
+def split(rows):
+    sets = split_table(rows) or {"train": rows, "validation": [], "test": []}
+    if not sets["validation"]:
+        weights, undecided, sets["train"] = [8, 1, 0 if sets["test"] else 1], sets["train"], []
+        for row in undecided:  # seeded by the sequence, so that duplicates fall on one side
+            sets[random.Random(row["sequence"]).choices(list(sets), weights)[0]].append(row)
+    return sets
+
+
 if __name__ == "__main__":
     config, prepare = load_config(Config), E1BatchPreparer().get_batch_kwargs
     set_seed(config.seed)
-    sets = {"train": [], "validation": [], "test": []}
-    for row in read_table(config.csv, numbers=["target"]):
-        name = row.get("set", "").lower() or random.Random(row["sequence"]).choices(list(sets), [8, 1, 1])[0]
-        sets["validation" if row.get("validation", "").lower() == "true" or name[:3] == "val" else name].append(row)
+    sets = split(read_table(config.csv, numbers=["target"]))
     spread, mean = torch.std_mean(torch.tensor([row["target"] for row in sets["train"]]))
 
     def collate(rows):
@@ -58,5 +66,6 @@ if __name__ == "__main__":
     model = PooledE1(config.model.build())
     trainer = Regressor(model, sets["train"], sets["validation"], config=config, collate_fn=collate)
     trainer.fit()
-    load_weights(model, trainer.run_dir, checkpoint="best")
-    trainer.accelerator.print(f"test Spearman: {trainer.evaluate(sets['test'], name='test')['spearman']:.3f}")
+    if sets["test"]:
+        spearman = trainer.evaluate(sets["test"], name="test", checkpoint="best")["spearman"]
+        trainer.accelerator.print(f"test Spearman: {spearman:.3f}")

@@ -155,9 +155,9 @@ def stated_wild_types(table: Table, offset: int) -> list[str] | None:
     for name in _WILD_TYPE_COLUMNS:
         if name in table.header.names and all(len(cell) > 5 for cell in table.column(name)):  # not one residue's code
             return [clean_protein(*pair) for pair in zip(table.column(name), places, strict=True)]
-    if (name := table.find([name for name in _WHOLE_SEQUENCE_COLUMNS[::-1] if name != key])) is None:
+    if (other := table.find([name for name in _WHOLE_SEQUENCE_COLUMNS if name != key])) is None:
         return None
-    sequences = [clean_protein(*pair) for pair in zip(table.column(name), places, strict=True)]
+    sequences = [clean_protein(*pair) for pair in zip(table.column(other), places, strict=True)]
     if key in _WHOLE_SEQUENCE_COLUMNS or all(map(mutants.is_whole_sequence, table.column(key))):
         return sequences if sequences != [text.upper() for text in table.column(key)] else None
     wild_types = []

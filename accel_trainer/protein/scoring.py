@@ -127,7 +127,8 @@ class Scan:
         """The view from which each site is read. Sites that are too far apart for one window get several."""
         if self._options.method == "wild_type":
             return {site: _View(next(tile.start for tile in self._tiles if site < tile.last), ()) for site in sites}
-        views, rest = {}, sites
+        views: dict[int, _View] = {}
+        rest = sites
         while rest:
             group = [site for site in rest if site - rest[0] < self._width]
             centred = (group[0] + group[-1] + 1) // 2 - self._width // 2

@@ -15,7 +15,8 @@ from accel_trainer.protein.similarity import KmerIndex, hold_out_clusters
 from accel_trainer.protein.store import SequenceStore, check_share
 
 NEAR_COPY_IDENTITY = 0.9
-MANY_NEAR_COPIES = 0.1
+# A hash split of an ordinary proteome or alignment leaves 2% to 19%. Overlapping or redundant data leaves far more.
+_MANY_NEAR_COPIES = 0.2
 SPLIT_METHODS = "hash", "similarity", "column"
 _SPLIT_IDENTITIES = 0.5, 0.7, 0.9
 _SEARCH_VERSION = 1  # raise it when the search gives other results, since they are cached
@@ -37,6 +38,10 @@ class NearCopies:
     @property
     def share(self) -> float:
         return self.count / max(self.checked, 1)
+
+    @property
+    def are_many(self) -> bool:
+        return self.share >= _MANY_NEAR_COPIES
 
     def __str__(self) -> str:
         sample = "" if self.checked == self.held_out else f" sampled from {self.held_out:,}"
@@ -113,7 +118,7 @@ def _chunks(sequences: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 def warn_of_near_copies(name: str, train: object, held_out: object, cure: str, cache_dir: str | None) -> None:
     report = count_near_copies(train, held_out, cache_dir=cache_dir)
-    if report.share >= MANY_NEAR_COPIES:
+    if report.are_many:
         warn_once(f"{name}: {report}, so the evaluation will look better than it would on new proteins; {cure}")
 
 

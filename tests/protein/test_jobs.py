@@ -158,6 +158,13 @@ def test_regression_example_learns_and_stops_on_patience(capsys):
     assert float(capsys.readouterr().out.split("test Spearman:")[1].split()[0]) > 0.7
 
 
+def test_regression_example_keeps_a_tables_test_rows_out_of_training():
+    split = runpy.run_path(str(ROOT / "examples/regression.py"))["split"]
+    rows = [{"sequence": text, "split": "train" if n % 3 else "test"} for n, text in enumerate(proteins(90))]
+    sets = split(rows)
+    assert sets["test"] == rows[::3] and sets["validation"] and len(sets["train"] + sets["validation"]) == 60
+
+
 def test_esm2_example_trains_and_exports():
     from transformers import EsmConfig, EsmForMaskedLM, EsmTokenizer
 

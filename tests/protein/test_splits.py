@@ -62,6 +62,10 @@ def test_the_default_split_warns_of_a_leak_and_the_setting_that_it_names_has_non
     assert "200 of 200 held-out sequences (100%)" in caplog.text
 
 
+def test_the_default_job_has_nothing_to_warn_of(caplog):
+    assert list(map(len, DatasetConfig().build())) == [1906, 94] and not caplog.records
+
+
 def test_a_chain_of_similar_sequences_stays_together():
     chain = proteins(1, 100, 100, seed=5)
     for seed in range(9):

@@ -18,7 +18,7 @@ from accel_trainer.protein.assays import Table, read_proteins, read_wild_type
 from accel_trainer.protein.encoders import Encoding, encoding_of, evaluating, load_model
 from accel_trainer.protein.progress import progress_bar
 from accel_trainer.protein.reading import clean_protein
-from accel_trainer.protein.splits import MANY_NEAR_COPIES, count_near_copies
+from accel_trainer.protein.splits import count_near_copies
 from accel_trainer.protein.supervised import results
 from accel_trainer.protein.supervised.features import pooled_features
 from accel_trainer.protein.supervised.model import Predictor
@@ -144,7 +144,7 @@ def _report_split(data: LabelledTable, sets: dict[str, Examples], cache_dir: str
         logger.info("The %s rows (%s): %s", part, method, copies)
         if are_variants(data.sequences):  # among variants of one protein, only a repeated sequence is a leak
             copies = count_near_copies(sets["train"].sequences, sets[part].sequences, 1.0, cache_dir=cache_dir)
-        if copies.share >= MANY_NEAR_COPIES:
+        if copies.are_many:
             cure = "hash" if copies.identity == 1 else "similarity"
             logger.warning("The %s result will be too optimistic: %s; set table.split=%s", part, copies, cure)
     return report

@@ -65,7 +65,7 @@ def partition_rows(
         rows = np.flatnonzero(parts == "train")
         # Beside a stated split, the share is of the training rows, which may be few.
         share = shares[part] if stated is not None else min(shares[part] * len(parts) / len(rows), 0.9)
-        held, methods[part] = _hold_out([sequences[row] for row in rows], share, method, identity, cache_dir)
+        held, methods[part] = _hold_out([sequences[row] for row in rows.tolist()], share, method, identity, cache_dir)
         if not held.any():
             cure = "set table.split=hash, or raise table.split_identity" if method == "similarity" else "add more rows"
             raise DataError(f"{table.path} has too few dissimilar sequences to hold out {part} rows; {cure}")
