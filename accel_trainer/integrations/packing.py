@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.integrations.losses import predicts_next_token
+from accel_trainer.integrations.packing_layers import Shortcuts, forward_of, replaced_forward
 
 IGNORED_LABEL = -100
 # What a packing collator may add to say where its samples start.
@@ -99,6 +100,10 @@ class Transformer:
     def max_length(self) -> int | None:
         limit = getattr(self.model.config, "max_position_embeddings", None)
         return limit - self.first_position if limit and limit > 0 else None
+
+    @cached_property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self.model)
 
     def reason_not_to_pack(self) -> str | None:
         """What rules packing out although a short batch might not show it. It completes "because ..."."""
@@ -216,48 +221,6 @@ class _Scaled:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         embedded = self._forward(*args, **kwargs)
         return (embedded * self._factors).to(embedded.dtype)
-
-
-# Kept outside the layers, because torch.compile takes the shape of any tensor that it finds on one for a constant.
-_replacements: dict[int, Callable[..., Any]] = {}  # by the id of a layer
-
-
-def _call_replacement(layer_id: int, /, *args: Any, **kwargs: Any) -> Any:
-    return _replacements[layer_id](*args, **kwargs)
-
-
-@cache
-def _caller_of_replacement(layer_id: int) -> Callable[..., Any]:
-    """Always the same object, since another one would have the model compiled again."""
-    return partial(_call_replacement, layer_id)
-
-
-def forward_of(layer: nn.Module) -> Callable[..., Any]:
-    """The layer's forward pass, for a replacement to call."""
-    return _replacements.get(id(layer), layer.forward)
-
-
-@contextmanager
-def replaced_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The layer's hooks still run around `forward`, so under FSDP its parameters are whole there."""
-    with (
-        _setting(_replacements, id(layer), forward),
-        _setting(vars(layer), "forward", _caller_of_replacement(id(layer))),
-    ):
-        yield
-
-
-@contextmanager
-def _setting(mapping: dict[Any, Any], key: Any, value: Any) -> Iterator[None]:
-    previous = mapping.get(key)
-    mapping[key] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del mapping[key]
-        else:
-            mapping[key] = previous
 
 
 def class_name(module: nn.Module) -> str:

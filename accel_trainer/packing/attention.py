@@ -6,12 +6,19 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from accel_trainer.distributed import main_logger
 from accel_trainer.integrations.packing_attention import Window
-from accel_trainer.packing.by_sequence import FULL, attend_by_sequence, attend_by_sequence_operator, repeat_heads
+from accel_trainer.packing.by_sequence import (
+    FULL,
+    attend_by_sequence,
+    attend_by_sequence_operator,
+    attend_from_some,
+    repeat_heads,
+)
 from accel_trainer.packing.host import to_device
 
 logger = main_logger(__name__)
@@ -40,12 +47,18 @@ class SequenceAttention:
     def __init__(self, lengths: Sequence[int], device: torch.device, varlen_dtype: torch.dtype | None = None) -> None:
         self.tokens, self._lengths, self._varlen_dtype = sum(lengths), lengths, varlen_dtype
         self.shapes_seen: set[AttentionShape] = set()
+        self.calls = 0  # outside the compiler and the variable-length kernel
+        self._limited: tuple[int, np.ndarray, Tensor] | None = None
         # A compiled model reads only tensors here. It would take each number for a constant, and compile again.
         self._host_offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         if varlen_dtype is not None:
             self._offsets = to_device(self._host_offsets, device)
             self._as_long_as_longest = torch.empty(max(lengths), device=device)
             self._varlen, self._varlen_shares_keys = _varlen_kernel()
+
+    def limit_queries(self, call: int, places: np.ndarray, device_places: Tensor) -> None:
+        """Say that of that call, counted from 1, only the outputs at `places` are read. The others may be zeros."""
+        self._limited = call, places, device_places
 
     def __call__(
         self,
@@ -66,6 +79,14 @@ class SequenceAttention:
             options = list(window), scale, float(dropout), softcap
             return attend_by_sequence_operator(query, key, value, self._host_offsets, seed, *options)
         self.shapes_seen.add(AttentionShape(dtype, query.shape[1], key.shape[1], key.shape[2], value.shape[2], window))
+        self.calls += 1
+        if self._limited is not None and self._limited[0] == self.calls and window == FULL and softcap is None:
+            _, places, device_places = self._limited
+            counts = np.diff(places.searchsorted(self._host_offsets.numpy())).tolist()
+            some = attend_from_some(
+                query.index_select(0, device_places), key, value, counts, self._lengths, scale, dropout
+            )
+            return some.new_zeros(self.tokens, *some.shape[1:]).index_copy_(0, device_places, some)
         return attend_by_sequence(query, key, value, self._lengths, window, scale, dropout, softcap)
 
     def _variable_length(

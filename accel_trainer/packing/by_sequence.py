@@ -41,6 +41,25 @@ def attend_by_sequence(
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
+def attend_from_some(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    """Full attention where `query` holds only some of the tokens: `counts` of them from each sequence."""
+    key, value = repeat_heads(key, query), repeat_heads(value, query)
+    outputs = []
+    for parts in zip(query.split(list(counts)), key.split(list(lengths)), value.split(list(lengths)), strict=True):
+        queries, keys, values = (part.transpose(0, 1)[None] for part in parts)
+        if queries.numel():
+            outputs.append(_attend(queries, keys, values, FULL, scale, dropout, None).squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
 def repeat_heads(shared: Tensor, query: Tensor) -> Tensor:
     """One key or value head for each query head."""
     repeats = query.shape[1] // shared.shape[1]

@@ -1,7 +1,7 @@
 """The forward pass of a transformers model on a packed row, for all its outputs or for its loss alone."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel_trainer.integrations.packing import IGNORED_LABEL, PositionRule, Transformer, replaced_forward
+from accel_trainer.integrations.packing import IGNORED_LABEL, PositionRule, Transformer
 from accel_trainer.integrations.packing_attention import keep_for_backward, packed_attention
+from accel_trainer.integrations.packing_layers import replaced_forward
 from accel_trainer.packing.attention import AttentionShape, SequenceAttention
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import map_tensors, tensors_in
@@ -24,6 +25,8 @@ from accel_trainer.packing.loss import (
     plain_linear_behind,
 )
 from accel_trainer.packing.rows import PackedRow
+
+_MOST_TARGETS = 0.8  # of the tokens; above that share, picking them out for the last block saves nothing
 
 
 class Separation(Enum):
@@ -52,7 +55,10 @@ class PackedPass:
     loss: Loss = Loss.MODEL
     classes: int = 0
     varlen_dtype: torch.dtype | None = None
-    shapes: frozenset[AttentionShape] = frozenset()  # of the layers' attention, as last seen outside the varlen kernel
+    last_block_at_targets: bool = False  # whether a pass for the loss may leave out its other tokens
+    # Of the attention layers, as seen in the first pass.
+    shapes: frozenset[AttentionShape] = frozenset()
+    attention_calls: int = 0
 
     @property
     def has_window(self) -> bool:
@@ -61,9 +67,10 @@ class PackedPass:
     def outputs(self, forward: Callable[..., Any], batch: TokenBatch) -> Any:
         """Everything that the model returns, in the shape of `batch`."""
         row, arguments = batch.pack(self.positions)
-        with self._separating(row, arguments) as keep_separating:
+        with ExitStack() as stack:
+            attention = self._separate(stack, row, arguments)
             output = forward(**arguments)
-        keep_separating(tensors_in(output))
+        self._finish(attention, tensors_in(output))
         return map_tensors(row.unpack, output)
 
     def mean_loss(self, forward: Callable[..., Any], batch: TokenBatch) -> dict[str, Any]:
@@ -71,48 +78,55 @@ class PackedPass:
         row, arguments = batch.pack(self.positions, with_labels=False)
         targets = batch.targets.ravel()[row.index]
         places = np.flatnonzero(targets != IGNORED_LABEL)
-        layer = self.transformer.output_layer
+        device_places, layer, shortcuts = (
+            row.to_device(places),
+            self.transformer.output_layer,
+            self.transformer.shortcuts,
+        )
         assert layer is not None
-        head = _OutputAtTargets(layer.forward, row.to_device(places), row.to_device(targets[places]), self)
-        with self._separating(row, arguments) as keep_separating, replaced_forward(layer, head):
+        head = _OutputAtTargets(layer.forward, device_places, row.to_device(targets[places]), self)
+        with ExitStack() as stack:
+            attention = self._separate(stack, row, arguments)
+            stack.enter_context(replaced_forward(layer, head))
+            if self.last_block_at_targets and 0 < len(places) < _MOST_TARGETS * row.tokens and shortcuts.are_possible():
+                assert attention is not None
+                stack.enter_context(shortcuts.last_feed_forward_at(device_places))
+                attention.limit_queries(self.attention_calls, places, device_places)
             logits = forward(**arguments | {"return_dict": True}).logits
         if head.total is None:
             total = functional.cross_entropy(at_least_fp32(logits.squeeze(0)), head.targets, reduction="sum")
         else:
-            # The logits are zeros. FSDP and DDP learn from their gradient that the backward pass has begun.
+            # The logits are zeros. FSDP learns from their gradient that the backward pass has begun.
             total = head.total + logits.sum()
         loss = total / max(len(places), 1)
-        keep_separating([loss])
+        self._finish(attention, [loss])
         return {"loss": loss, "weight": len(places)}
 
-    @contextmanager
-    def _separating(self, row: PackedRow, arguments: dict[str, Any]) -> Iterator[Callable[[list[Tensor]], None]]:
-        """Completes `arguments`. It yields a function that must be given the outputs, for their backward pass."""
+    def _separate(self, stack: ExitStack, row: PackedRow, arguments: dict[str, Any]) -> SequenceAttention | None:
+        """Set the model up for `row` until `stack` closes, and complete `arguments`."""
         transformer, device = self.transformer, arguments["position_ids"].device
         if self.separation is Separation.MODEL_AS_CALLED:
-            yield lambda outputs: None
-            return
-        attention = None
-        if self.separation is Separation.OUR_ATTENTION:
-            attention = SequenceAttention(row.lengths, device, self.varlen_dtype)
-            # Without a mask, transformers would read the positions back from the device to look for restarts.
-            arguments["attention_mask"] = torch.ones(1, row.tokens, dtype=torch.long, device=device)
+            return None
         if arguments.get("use_cache"):
             arguments["use_cache"] = False
-        with (
-            transformer.without_cache(),
-            transformer.embeddings_scaled_by_sequence(
-                arguments.get("input_ids"), row.sequence_numbers, len(row.lengths)
-            ),
-            nullcontext() if attention is None else packed_attention(transformer.configs, attention),
-        ):
-            yield (
-                lambda outputs: (
-                    None if attention is None else keep_for_backward(transformer.configs, attention, outputs)
-                )
-            )
-        if attention is not None and not self.shapes:
-            self.shapes = frozenset(attention.shapes_seen)
+        stack.enter_context(transformer.without_cache())
+        ids, sequences = arguments.get("input_ids"), len(row.lengths)
+        stack.enter_context(transformer.embeddings_scaled_by_sequence(ids, row.sequence_numbers, sequences))
+        if self.separation is Separation.MODEL_WITHOUT_CACHE:
+            return None
+        # Without a mask, transformers would read the positions back from the device to look for restarts.
+        arguments["attention_mask"] = torch.ones(1, row.tokens, dtype=torch.long, device=device)
+        attention = SequenceAttention(row.lengths, device, self.varlen_dtype)
+        stack.enter_context(packed_attention(transformer.configs, attention))
+        if not transformer.is_wrapped and transformer.shortcuts.are_possible():
+            stack.enter_context(transformer.shortcuts.fused_gelu())
+        return attention
+
+    def _finish(self, attention: SequenceAttention | None, outputs: list[Tensor]) -> None:
+        if attention is not None:
+            keep_for_backward(self.transformer.configs, attention, outputs)
+            if not self.shapes:
+                self.shapes, self.attention_calls = frozenset(attention.shapes_seen), attention.calls
 
 
 class _OutputAtTargets:

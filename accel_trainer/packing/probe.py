@@ -6,6 +6,7 @@ between processes.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from accel_trainer.integrations.packing import (
-    BOUNDARY_ARGUMENTS,
-    IGNORED_LABEL,
-    Transformer,
-    forward_of,
-    replaced_forward,
-)
+from accel_trainer.integrations.packing import BOUNDARY_ARGUMENTS, IGNORED_LABEL, Transformer
 from accel_trainer.integrations.packing_attention import PACKED_MASK_NAME, UnsupportedAttention
+from accel_trainer.integrations.packing_layers import forward_of, replaced_forward
 from accel_trainer.packing.attention import choose_varlen_dtype
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import (
@@ -84,7 +80,7 @@ class _Probe:
             return _MIXES_TOKENS
         problems: dict[Separation, str] = {}
         for way in ways:
-            problem = self._attempt(lambda: self._compare(way))  # noqa: B023 (it is called at once)
+            problem = self._attempt(partial(self._compare, way))
             if problem is None:
                 return self._with_cheapest_loss(way)
             problems.setdefault(way.separation, problem)
@@ -172,13 +168,26 @@ class _Probe:
         if self._attempt(self._loss_is_cross_entropy):
             return way
         classes = self._logits(self._expected[0]).shape[-1]
-        for loss in (
-            (Loss.AT_TARGETS,) if self._attempt(self._logits_are_the_layers) else (Loss.CHUNKED, Loss.AT_TARGETS)
-        ):
+        can_chunk = not self._attempt(self._logits_are_the_layers)
+        for loss in (Loss.CHUNKED, Loss.AT_TARGETS) if can_chunk else (Loss.AT_TARGETS,):
             candidate = replace(way, loss=loss, classes=classes)
-            if not self._attempt(lambda: self._compare_loss(candidate)):  # noqa: B023
+            if not self._attempt(partial(self._compare_loss, candidate)):
+                candidate.last_block_at_targets = not self._attempt(partial(self._compare_last_block, candidate))
                 return candidate
         return way
+
+    def _compare_last_block(self, way: PackedPass) -> str | None:
+        """By what reaches the output layer, since a new model's loss hardly depends on that."""
+        transformer, layer = self._transformer, self._transformer.output_layer
+        if way.separation is not Separation.OUR_ATTENTION or transformer.has_experts or layer is None:
+            return "it does not apply"
+        hidden: list[Tensor] = []
+        with layer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
+            for is_on in (False, True):
+                replace(way, last_block_at_targets=is_on).mean_loss(self._module, self._batch)
+        is_target = torch.from_numpy(self._batch.targets[self._real] != IGNORED_LABEL)[None]
+        limit = tolerance(self._module, self._call.device, hidden)
+        return describe_difference(hidden[1:], hidden[:1], is_target, limit)
 
     def _logits(self, output: Any) -> Tensor:
         return output["logits"] if isinstance(output, Mapping) else output[1]
@@ -280,6 +289,6 @@ def _probe_arguments(transformer: Transformer, call: TokenBatch, real: np.ndarra
             own = np.setdiff1d(call.host(name), [IGNORED_LABEL])
             classes = words if transformer.is_language_model else own if len(own) else [0]
             made[name] = np.where(
-                real & (generator.random(real.shape) < 0.8), generator.choice(classes, real.shape), IGNORED_LABEL
+                real & (generator.random(real.shape) < 0.6), generator.choice(classes, real.shape), IGNORED_LABEL
             )
     return arguments | {name: torch.from_numpy(array).to(call.device) for name, array in made.items()}

@@ -6,18 +6,17 @@ Patterns are never compiled: the kernels are fused already, and tracing would st
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.backends import cuda
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer.errors import DataError
 from accel_trainer.packing.host import on_host, to_device
+from accel_trainer.packing.kernels import without_cudnn_attention
 from accel_trainer.packing.protocol import PackingRequest
 from accel_trainer.protein.compiling import eager
 
@@ -26,12 +25,6 @@ Lengths = Sequence[Sequence[int]]
 
 # A sequence joins a padded group if it is at least this share of the group's longest. That bounds padding and calls.
 _LIKE_LENGTH = 0.75
-# Not cuDNN's, which builds a plan for each new shape, and nearly every call here has a new one.
-_CUDA_KERNELS = {
-    SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
-    SDPBackend.MATH: cuda.math_sdp_enabled,
-}
 
 
 @eager
@@ -73,15 +66,10 @@ def read_lengths(sequence_ids: Tensor) -> list[list[int]]:
     return lengths
 
 
-def without_cudnn() -> AbstractContextManager[object]:
-    """Kernels that the user has turned off stay off, and cuDNN's stays on if it is the only one."""
-    kernels = [kernel for kernel, is_enabled in _CUDA_KERNELS.items() if is_enabled()]
-    return sdpa_kernel(kernels) if kernels else nullcontext()
-
-
 def _attend(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None = None) -> Tensor:
     heads_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    with without_cudnn() if query.is_cuda else nullcontext():
+    # Nearly every call here has a new shape, for which cuDNN would build a plan.
+    with without_cudnn_attention() if query.is_cuda else nullcontext():
         return scaled_dot_product_attention(*heads_first, attn_mask=key_mask).transpose(1, 2)
 
 

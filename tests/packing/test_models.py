@@ -26,6 +26,11 @@ def assert_same_step(model, found, expected):
     assert relative_error(gradient(model, found), gradient(model, expected)) < 1e-4
 
 
+def enable_checkpointing(model, reentrant):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # later releases have another name for it
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+
 def warnings_in(caplog):
     return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING and "accel" in each.name]
 
@@ -92,6 +97,21 @@ def test_the_output_layer_of_esm_runs_only_at_the_targets():
     call.loss_only(**batch)
     model.lm_head.decoder.register_forward_hook(lambda layer, inputs, output: rows.append(output.shape[1]))
     assert call.loss_only(**batch)["weight"] == rows[0] == (batch["labels"] != -100).sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"), [("esm", "esm.encoder.layer.1.output.dense"), ("gpt2", "transformer.h.1.mlp.c_proj")]
+)
+def test_the_last_feed_forward_layer_runs_only_at_the_targets_unless_it_is_checkpointed(kind, layer):
+    model, batch, rows = tiny(kind, use_cache=False), pad(samples(LENGTHS)), []
+    batch["labels"][1] = -100  # a sample without targets
+    call, expected = call_of(model), gradient(model, model(**batch).loss)
+    model.get_submodule(layer).register_forward_hook(lambda layer, inputs, output: rows.append(output.shape[1]))
+    assert relative_error(gradient(model, call.loss_only(**batch)["loss"]), expected) < 1e-4
+    assert rows[-1] == (batch["labels"] != -100).sum()
+    enable_checkpointing(model, reentrant=False)
+    assert relative_error(gradient(model, call.loss_only(**batch)["loss"]), expected) < 1e-4
+    assert rows[-1] == sum(LENGTHS)
 
 
 def test_a_loss_of_the_users_own_is_kept():
@@ -164,8 +184,7 @@ def test_a_call_that_cannot_be_packed_runs_padded_with_one_warning(caplog):
 def test_activation_checkpointing_also_beside_a_padded_pass(reentrant, implementation):
     model, batch = tiny("llama", attn_implementation=implementation, use_cache=False), pad(samples(LENGTHS))
     expected = gradient(model, 2 * model(**batch).loss)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # later releases have another name for it
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     assert relative_error(gradient(model, model(**batch).loss + call_of(model)(**batch).loss), expected) < 1e-4
     assert model.config._attn_implementation == implementation
 

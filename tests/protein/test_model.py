@@ -9,14 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel_trainer import AccelTrainerError
 from accel_trainer.packing import model_call
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.protein import E1BatchPreparer, E1Collator, E1Config, E1ForMaskedLM, ModelConfig
-from accel_trainer.protein.attention import plan_attention, without_cudnn
+from accel_trainer.protein.attention import plan_attention
 from tests.protein.samples import TINY, proteins
 
 SINGLES, FAMILIES = ["MKVLAAGICLLSTQ", "ACD"], ["ACDEFG,HIKMNPQRS,TVWY", "GG,BXZUO", "MKV"]
@@ -150,18 +149,6 @@ def test_compilations_are_bounded_as_shapes_and_lengths_vary(model, pack):
                 settled = len(graphs)
     torch.compiler.reset()
     assert 3 <= len(graphs) == settled <= 8
-
-
-def test_leaving_out_cudnn_respects_the_users_choice_of_kernels():
-    def enabled():
-        with without_cudnn():
-            return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.cudnn_sdp_enabled()
-
-    assert enabled() == (True, False)
-    with sdpa_kernel(SDPBackend.MATH):
-        assert enabled() == (False, False)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        assert enabled() == (False, True)
 
 
 def test_passing_a_position_limit_warns_once(model, caplog):
