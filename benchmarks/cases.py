@@ -1,234 +1,175 @@
-"""One case of the throughput sweep: three ways of padding take turns within a single run of the Trainer."""
+"""One row of the throughput sweep: the Trainer runs whole epochs with one choice of settings."""
 
-import ctypes
 import gc
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
-from loops import Finished, Job, accel_trainer_loop, now, run
-from reporting import Row, ratios, spread, turns
-from workloads import Step, Workload, budget_steps, random_steps, total_work, typical_steps, useful_flops
+from loops import Finished, Job, accel_trainer_loop, now, peak_memory, reset_peak_memory, run
+from reporting import Row, spread
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from workloads import Samples, Workload, matching_budget, useful_flops
 
 from accel_trainer import distributed
+from accel_trainer.packing import model_call
+from accel_trainer.parallel.layout import Layout
+from accel_trainer.tracking.peaks import peak_flops
 
-FIXED, LONGEST, BUDGET = SIDES = "fixed length", "longest in batch", "token budget"
-
-# Dense TFLOP/s in fp32 and in 16 bits. The first name that the device's contains counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": (51, 756),
-    "H100 NVL": (60, 835),
-    "H200 NVL": (60, 835),
-    "H100": (67, 989),
-    "H200": (67, 989),
-    "A100": (19.5, 312),
-}
+FIXED, LONGEST, PACKED, GROUPED, PACKED_BUDGET = BATCHINGS = (
+    "fixed length",
+    "longest in batch",
+    "packed",
+    "grouped budget",
+    "packed budget",
+)
+_CUDNN_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
 class Case:
     model: str
     rows: str  # "single" or "homologs"
-    batch_size: int  # mean rows a step for each process
     precision: str
     mode: str  # "eager" or "compiled"
-    steps: int
+    batching: str
+    batch_size: int | None = None  # rows a step, over all processes
+    batch_tokens: int | None = None  # for a budget; None = as many real tokens a step as `batch_size` gives
+    micro_batch_tokens: int | None = None
+    cudnn: bool = False  # cuDNN's attention, as a user would choose it with `sdpa_kernel`
 
 
-def peak_flops(device_name: str, precision: str) -> float | None:
-    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if name in device_name), None)
-    if peaks is None:
-        return None
-    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return 1e12 * (peaks[1] if precision != "fp32" else peaks[1] / 2 if uses_tf32 else peaks[0])
+def data_settings(case: Case, lengths: np.ndarray) -> dict[str, Any]:
+    """The config's `data` section. It sets each key, so that it also overrides a script's own defaults."""
+    tokens = case.batch_tokens
+    if case.batching in (GROUPED, PACKED_BUDGET) and tokens is None:
+        tokens = matching_budget(lengths, case.batch_size, packed=case.batching == PACKED_BUDGET)
+    return {
+        "batch_size": None if tokens else case.batch_size,
+        "batch_tokens": tokens,
+        "micro_batch_tokens": case.micro_batch_tokens,
+        "pack": case.batching in (PACKED, PACKED_BUDGET),
+        "group_lengths": case.batching != PACKED_BUDGET,
+    }
 
 
-class TwoWidths:
-    """The workload twice over. Rows of the second half are padded to the fixed length."""
-
-    def __init__(self, workload: Workload) -> None:
-        self._workload, self._count = workload, len(workload.samples)
-        self.lengths = np.concatenate([workload.lengths, np.full(self._count, workload.max_tokens)])
-
-    def __len__(self) -> int:
-        return 2 * self._count
-
-    def __getitem__(self, index: int) -> int:
-        return index
-
-    def indices(self, step: Step) -> list[int]:
-        return [index + self._count for index in step.samples] if step.width else step.samples
-
-    def collate(self, indices: list[int]) -> Any:
-        width = self._workload.max_tokens if indices[0] >= self._count else None
-        return self._workload.collate([self._workload.samples[index % self._count] for index in indices], width)
+def arguments(case: Case, data: dict[str, Any]) -> str:
+    """The case's settings for a command line."""
+    settings = {f"data.{key}": value for key, value in data.items()}
+    settings |= {"precision": case.precision, "compile": case.mode == "compiled"}
+    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in settings.items())
 
 
-@dataclass
-class Turn:
-    side: str
-    steps: list[Step]
-    timed: bool
-    seconds: float = 0.0
-    padded_tokens: int = 0
-    memory: int = 0
+class Epochs:
+    """Times each epoch after the first, in which the kernels are loaded and the compiler runs."""
 
+    def __init__(self, workload: Workload, width: int | None, timed: int) -> None:
+        self._workload, self._width, self._timed = workload, width, timed
+        self._start: float | None = None
+        self.seconds: list[float] = []
+        self.steps = self.padded_tokens = self.collated_tokens = 0
 
-@dataclass
-class Meter:
-    """Follows a run through its turns. The device is waited for only between them."""
+    def collate(self, samples: list[Any]) -> Any:
+        batch = self._workload.collate(samples, self._width)
+        self.padded_tokens += batch["input_ids"].numel()
+        self.collated_tokens += self._workload.count_tokens(batch)
+        return batch
 
-    turns: list[Turn]
-    number: int = 0
-    _steps_before: int = 0
-    _start: float = 0.0
-    _device: torch.device = field(default_factory=distributed.device)
+    def after_step(self, _: int) -> None:
+        self.steps += self._start is not None
 
-    def after_forward(self, batch: Any) -> None:
-        turn = self.turns[self.number]
-        turn.padded_tokens += batch["input_ids"].numel()
-        if not turn.timed and self._device.type == "cpu":  # now, all activations are alive
-            turn.memory = max(turn.memory, psutil.Process().memory_info().rss)
-
-    def after_step(self, finished_steps: int) -> None:
-        turn = self.turns[self.number]
-        if finished_steps < self._steps_before + len(turn.steps):
-            return
-        turn.seconds = now() - self._start
-        if self._device.type == "cuda":
-            turn.memory = torch.cuda.max_memory_allocated(self._device)
-        if self.number + 1 == len(self.turns):
+    def after_epoch(self) -> None:
+        if self._start is None:
+            reset_peak_memory()  # or the compiler's would count
+        else:
+            self.seconds.append(now() - self._start)
+        if len(self.seconds) == self._timed:
             raise Finished
-        self.number, self._steps_before = self.number + 1, finished_steps
-        self.begin_turn()
-
-    def begin_turn(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
-        elif not self.turns[self.number].timed:
-            with suppress(AttributeError, OSError):  # glibc would otherwise keep what the side before has freed
-                ctypes.CDLL(None).malloc_trim(0)
         self._start = now()
 
 
-def measure(case: Case, workload: Workload, rounds: int) -> list[Row]:
-    """A row for each side. Every process calls it."""
-    lengths, size = workload.lengths, case.batch_size * distributed.world_size()
-    shuffled = typical_steps(random_steps(lengths, size), lengths, case.steps)[0]
-    steps = {
-        FIXED: [Step(step.batches, workload.max_tokens) for step in shuffled],
-        LONGEST: shuffled,
-        BUDGET: typical_steps(budget_steps(lengths, size), lengths, case.steps)[0],
-    }
-    with distributed.device():
-        model = workload.build_model()
-    fitting = [side for side in SIDES if distributed.world_size() == 1 or _fits_everywhere(case, workload, steps[side])]
-    finished: list[Turn] = []
-    while fitting and not finished:
-        meter = Meter(_plan_turns(case, {side: steps[side] for side in fitting}, lengths, rounds))
-        try:
-            _train(case, workload, model, meter)
-            finished = meter.turns
-        except torch.OutOfMemoryError:
-            if distributed.world_size() > 1:
-                raise
-            fitting.remove(meter.turns[meter.number].side)
-        model.zero_grad()
-        _free_memory()
-
-    rows = {side: {"padding": side, "note": "out of memory"} for side in SIDES}
-    for side in fitting:
-        flops = sum(useful_flops(workload, model, step.samples) for step in steps[side])
-        rows[side] = _summarise(case, [turn for turn in finished if turn.side == side], lengths, flops)
-    if LONGEST in fitting:
-        baseline = rows[LONGEST]["real_tokens_per_s"]["values"]
-        for side in fitting:
-            rows[side]["over_longest"] = ratios(rows[side]["real_tokens_per_s"]["values"], baseline)["median"]
-    return list(rows.values())
+def measure(case: Case, workload: Workload, rounds: int) -> Row:
+    """The figures of one case, or a note on why it has none. Every process calls it."""
+    data = data_settings(case, workload.lengths)
+    row = {"batch_size": data["batch_size"], "batch_tokens": data["batch_tokens"]}
+    if case.batching != FIXED and not case.cudnn:  # those two are not settings
+        row["arguments"] = arguments(case, data)
+    note = None
+    if distributed.world_size() > 1:
+        # A process that failed in a shared step would leave the others waiting, so each first tries alone.
+        notes = distributed.gather(_attempt(partial(_largest_pass, case, workload, data)))
+        note = next(filter(None, notes), None)
+    note = note or _attempt(lambda: row.update(_time_epochs(case, workload, data, rounds)))
+    return row if note is None else row | {"note": note}
 
 
-def _plan_turns(case: Case, steps: dict[str, list[Step]], lengths: np.ndarray, rounds: int) -> list[Turn]:
-    """A GPU and the compiler must have met every shape before the timing starts. A CPU needs only the largest."""
-    whole = case.mode == "compiled" or not distributed.wants_cpu()
-    warm_up = [Turn(side, own if whole else [_largest(own, lengths)], False) for side, own in steps.items()]
-    return warm_up + [Turn(side, steps[side], True) for side in turns(list(steps), rounds)]
-
-
-def _largest(steps: list[Step], lengths: np.ndarray) -> Step:
-    return max(steps, key=lambda step: step.work(lengths)[1])
-
-
-def _train(case: Case, workload: Workload, model: torch.nn.Module, meter: Meter) -> None:
-    class Metered(workload.trainer):
-        def compute_loss(self, batch: Any) -> Any:
-            output = super().compute_loss(batch)
-            meter.after_forward(batch)
-            return output
-
-    data, compiled = TwoWidths(workload), case.mode == "compiled"
-    batches = [data.indices(step) for turn in meter.turns for step in turn.steps]
-    if compiled:
-        torch.compiler.reset()  # or the cases would share one allowance of recompilations
-    meter.begin_turn()
-    batches.append(batches[-1])  # so that the last step, too, loads a batch ahead
-    job = Job(model, data, data.collate, batches, meter.after_step, case.precision, compiled, trainer=Metered)
-    run(accel_trainer_loop, job)
-
-
-def _fits_everywhere(case: Case, workload: Workload, steps: list[Step]) -> bool:
-    """A process that ran out of memory in a shared step would leave the others waiting, so each first tries alone."""
-
-    def attempt() -> None:
-        device, step = distributed.device(), _largest(steps, workload.lengths)
-        rows = sorted(step.samples, key=lambda index: -workload.lengths[index])
-        share = rows[: -(-len(rows) // distributed.world_size()) + 1]
-        batch = workload.collate([workload.samples[index] for index in share], step.width)
-        with device:
-            model = workload.build_model()
-        # Room for Adam's two moments and DDP's buckets. The run's own model is alive too, and stands in for one.
-        reserved = [torch.empty_like(parameter) for parameter in model.parameters() for _ in range(2)]
-        dtype = torch.float16 if case.precision == "fp16" else torch.bfloat16
-        with torch.autocast(device.type, dtype, enabled=case.precision != "fp32"):
-            output = model(
-                **{key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
-            )
-        output.loss.backward()
-        del reserved
-
+def _attempt(work: Any) -> str | None:
+    """What went wrong, if anything did."""
     try:
-        attempt()
-        fits = True
-    except torch.OutOfMemoryError:
-        fits = False
-    _free_memory()
-    return all(distributed.gather(fits))
-
-
-def _free_memory() -> None:
+        work()
+        note = None
+    except Exception as error:
+        causes = error, error.__cause__, error.__context__
+        text = f"failed: {type(error).__name__}: {' '.join(str(error).split())}"[:200].replace("|", "/")
+        note = "out of memory" if any(isinstance(each, torch.OutOfMemoryError) for each in causes) else text
     gc.collect()
     if distributed.device().type == "cuda":
         torch.cuda.empty_cache()
+    return note
 
 
-def _summarise(case: Case, own: list[Turn], lengths: np.ndarray, flops: float) -> Row:
-    timed, device = [turn for turn in own if turn.timed], distributed.device()
-    steps, seconds = timed[0].steps, [turn.seconds for turn in timed]
-    real, padded = int(total_work(steps, lengths)[0]), sum(distributed.gather(timed[0].padded_tokens))
-    peak = peak_flops(torch.cuda.get_device_name(device), case.precision) if device.type == "cuda" else None
-    flops_per_s = spread([flops / each for each in seconds])["median"]
-    # On a GPU the warm-up would count the compiler's memory. On a CPU only the warm-up looks at memory.
-    memory = max(turn.memory for turn in (timed if device.type == "cuda" else own))
+def _time_epochs(case: Case, workload: Workload, data: dict[str, Any], rounds: int) -> Row:
+    device, processes = distributed.device(), distributed.world_size()
+    with device:
+        model = workload.build_model()
+    epochs = Epochs(workload, workload.max_tokens if case.batching == FIXED else None, rounds)
+    job = Job(model, Samples(workload), epochs.collate, [], epochs.after_step, case.precision, case.mode == "compiled")
+    job.trainer, job.data, job.on_epoch = workload.trainer, data, epochs.after_epoch
+    if job.compile:
+        torch.compiler.reset()  # or the cases would share one allowance of recompilations
+    with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if case.cudnn else nullcontext():
+        run(accel_trainer_loop, job)
+
+    tokens, peak = int(workload.lengths.sum()), peak_flops(device, case.precision)
+    seconds, flops = spread(epochs.seconds)["median"], useful_flops(workload, model, range(len(workload.samples)))
+    real, padded = np.sum(distributed.gather((epochs.collated_tokens, epochs.padded_tokens)), axis=0).tolist()
+    memory = distributed.gather(peak_memory())
     return {
-        "padding": timed[0].side,
-        "real_tokens_per_s": spread([real / each for each in seconds]),
-        "padded_tokens_per_s": spread([padded / each for each in seconds])["median"],
-        "padding_share": 1 - real / padded,
-        "tokens_per_step": real / len(steps),
-        "step_ms": spread([1000 * each / len(steps) for each in seconds])["median"],
-        "peak_memory_gb": max(distributed.gather(memory)) / 1e9,
-        "flops_per_s": flops_per_s,
-        "share_of_peak": peak and flops_per_s / (peak * distributed.world_size()),
+        "real_tokens_per_s": spread([tokens / each for each in epochs.seconds]),
+        "padding_share": 0.0 if data["pack"] else 1 - real / padded,
+        "tokens_per_step": tokens * rounds / epochs.steps,
+        "step_ms": 1000 * seconds * rounds / epochs.steps,
+        "peak_memory_gb": None if None in memory else max(memory) / 1e9,
+        "flops_per_s": flops / seconds,
+        "share_of_peak": peak and flops / seconds / (peak * processes),
     }
+
+
+def _largest_pass(case: Case, workload: Workload, data: dict[str, Any]) -> None:
+    """A forward and a backward pass as large as any that this process can get, with no other process."""
+    device, processes = distributed.device(), distributed.world_size()
+    longest_first = np.argsort(-workload.lengths, kind="stable")
+    rows = len(longest_first) if data["batch_tokens"] else -(-data["batch_size"] // processes) + 1
+    budget = min(data["micro_batch_tokens"] or np.inf, (data["batch_tokens"] or np.inf) / processes)
+    rows = int(min(rows, np.ceil(budget / workload.lengths.max())))
+    batch = workload.collate(
+        [workload.samples[index] for index in longest_first[:rows]],
+        workload.max_tokens if case.batching == FIXED else None,
+    )
+    with device:
+        model = workload.build_model()
+    # Room for Adam's two moments and DDP's buckets.
+    reserved = [torch.empty_like(parameter) for parameter in model.parameters() for _ in range(3)]
+    call = model_call(model, model, pack=data["pack"], layout=Layout())
+    dtype = torch.float16 if case.precision == "fp16" else torch.bfloat16
+    with torch.autocast(device.type, dtype, enabled=case.precision != "fp32"):
+        output = call(**{key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()})
+    output.loss.backward()
+    del reserved

@@ -1,19 +1,23 @@
 """One training job under each trainer: fused AdamW at a constant rate, clipping at 1, a log line every 50 steps.
 
 Each function calls `job.on_step` after every update, and is stopped by the `Finished` that this raises in the end.
+Our Trainer writes its usual logs and TensorBoard events. The others log only to the console or to a CSV file.
 Progress bars, checkpoints and evaluation are off, and batches are loaded in the training process.
 """
 
 import contextlib
+import ctypes
 import gc
 import io
 import logging
 import os
+import re
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -41,10 +45,16 @@ class Job:
     on_step: Callable[[int], None]
     precision: str = "fp32"
     compile: bool = False
-    accumulation: int = 1  # batches in a step; only transformers is run with more than one
+    accumulation: int = 1  # batches in a step; only transformers and TRL are run with more than one
     batch_size: int | None = None  # set when `batches` are the samples in order, which our Trainer then plans itself
     trainer: type[Trainer] = Trainer
     micro_batch_tokens: int | None = None  # only our Trainer has this
+    packed: bool = False  # data.pack for our Trainer, and `padding_free` for TRL's
+    data: dict[str, Any] | None = (
+        None  # instead of `batches`: the settings from which our Trainer plans epoch after epoch
+    )
+    on_epoch: Callable[[], None] | None = None  # with `data`
+    tokenizer: Any = None  # TRL needs one
 
     def loader(self, pin: bool = True) -> DataLoader:
         pin_memory = pin and distributed.device().type == "cuda"
@@ -61,6 +71,26 @@ def now() -> float:
         torch.cuda.synchronize(device)
     distributed.barrier()
     return time.perf_counter()
+
+
+def reset_peak_memory() -> None:
+    gc.collect()
+    if (device := distributed.device()).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would otherwise keep what the side before has freed
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory() -> int | None:
+    """The most bytes since the reset that torch allocated on a GPU, or that the process held on Linux."""
+    if (device := distributed.device()).type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with contextlib.suppress(OSError, TypeError):
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return None
 
 
 class Stopwatch:
@@ -101,19 +131,23 @@ def accel_trainer_loop(job: Job, folder: str) -> None:
     class Report(Callback):
         def on_step_end(self, trainer: Trainer) -> None:
             job.on_step(trainer.state.step)
+            if job.on_epoch is not None and trainer.state.samples_seen % len(job.samples) == 0:
+                job.on_epoch()
 
     config = {
         "precision": job.precision,
         "compile": job.compile,
         "run": {"dir": distributed.gather(folder)[0]},
         "train": {"grad_clip": CLIP},
-        "data": {"micro_batch_tokens": job.micro_batch_tokens},
+        "data": {"micro_batch_tokens": job.micro_batch_tokens, "pack": job.packed},
         "optimizer": {"params": {"lr": LEARNING_RATE}},
         "schedule": {"name": "constant"},
-        "log": {"every_steps": LOG_EVERY, "trackers": []},
+        "log": {"every_steps": LOG_EVERY},
     }
-    if job.batch_size:
-        config["data"] |= {"batch_size": job.batch_size, "shuffle": False}
+    if job.data:
+        config["train"]["max_steps"] = 10**9
+    if job.data or job.batch_size:
+        config["data"] |= job.data or {"batch_size": job.batch_size, "shuffle": False}
         job.trainer(job.model, job.samples, config=config, collate_fn=job.collate, callbacks=[Report()]).fit()
     else:
         job.trainer(job.model, job.loader(pin=False), config=config, callbacks=[Report()]).fit()
@@ -163,7 +197,36 @@ def accelerate_loop(job: Job, folder: str) -> None:
 def transformers_loop(job: Job, folder: str) -> None:
     import transformers
 
-    class GivenBatches(transformers.Trainer):
+    _train_like_transformers(job, folder, transformers.Trainer, transformers.TrainingArguments, {}, job.samples)
+
+
+def trl_loop(job: Job, folder: str) -> None:
+    import datasets
+    import trl
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    class Offline(trl.SFTTrainer):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs, processing_class=job.tokenizer)
+
+        def _send_telemetry(self) -> None:
+            """A benchmark reports to nobody."""
+
+    # Its defaults would recompute activations and pad each batch to a multiple of 128.
+    options = {"gradient_checkpointing": False, "pad_to_multiple_of": None, "max_length": None}
+    options |= {"padding_free": job.packed, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    rows = [{key: value.tolist() for key, value in sample.items()} for sample in job.samples]
+    collate = DataCollatorForLanguageModeling(job.tokenizer.eos_token_id, padding_free=job.packed)
+    job = replace(job, samples=rows, collate=collate)
+    _train_like_transformers(job, folder, Offline, trl.SFTConfig, options, datasets.Dataset.from_list(rows))
+
+
+def _train_like_transformers(
+    job: Job, folder: str, trainer: type, arguments_class: type, options: dict[str, Any], dataset: Any
+) -> None:
+    import transformers
+
+    class GivenBatches(trainer):
         def get_train_dataloader(self) -> DataLoader:
             return self.accelerator.prepare(job.loader())
 
@@ -171,8 +234,9 @@ def transformers_loop(job: Job, folder: str) -> None:
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             job.on_step(state.global_step)
 
-    arguments = transformers.TrainingArguments(
+    arguments = arguments_class(
         folder,
+        **options,
         num_train_epochs=1,
         gradient_accumulation_steps=job.accumulation,
         lr_scheduler_type="constant",
@@ -192,7 +256,7 @@ def transformers_loop(job: Job, folder: str) -> None:
         raise SystemExit("transformers would spread over all GPUs; choose one with CUDA_VISIBLE_DEVICES")
     job.model.to(arguments.device)
     optimizers = job.optimizer(), None
-    GivenBatches(job.model, arguments, train_dataset=job.samples, optimizers=optimizers, callbacks=[Report()]).train()
+    GivenBatches(job.model, arguments, train_dataset=dataset, optimizers=optimizers, callbacks=[Report()]).train()
 
 
 def lightning_loop(job: Job, folder: str) -> None:

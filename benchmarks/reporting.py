@@ -25,7 +25,7 @@ def positive(text: str) -> int:
 def make_parser(description: str | None, name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="tiny sizes: checks the script, and measures nothing")
-    parser.add_argument("--rounds", type=positive, help="turns for each side")
+    parser.add_argument("--rounds", type=positive, help="timed turns or epochs for each side")
     parser.add_argument(
         "--out", type=Path, default=Path("logs/benchmarks", f"{name}.json"), help="default: %(default)s"
     )
@@ -62,7 +62,7 @@ def describe_machine() -> Row:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
-    for package in ("accel-trainer", "accelerate", "transformers", "lightning"):
+    for package in ("accel-trainer", "accelerate", "transformers", "lightning", "trl"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     device = distributed.device()
@@ -93,12 +93,22 @@ def format_table(rows: Sequence[Row], columns: dict[str, tuple[str, str]]) -> st
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def report(options: argparse.Namespace, rows: list[Row], columns: dict[str, tuple[str, str]]) -> None:
-    """Print the table, and write it and the JSON beside each other."""
-    table, machine = format_table(rows, columns), describe_machine()
+def write_results(
+    options: argparse.Namespace, rows: list[Row], columns: dict[str, tuple[str, str]], **more: Any
+) -> None:
+    """Write the JSON and the table beside each other. A benchmark that is killed meanwhile keeps its earlier ones."""
+    results = json.dumps({**describe_machine(), "options": vars(options), "rows": rows, **more}, indent=2, default=str)
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps({**machine, "options": vars(options), "rows": rows}, indent=2, default=str))
-    options.out.with_suffix(".md").write_text(table + "\n")
+    for file, text in (options.out, results), (options.out.with_suffix(".md"), format_table(rows, columns)):
+        unfinished = file.with_name(f".{file.name}.part")
+        unfinished.write_text(text + "\n")
+        unfinished.replace(file)
+
+
+def report(options: argparse.Namespace, rows: list[Row], columns: dict[str, tuple[str, str]], **more: Any) -> None:
+    """Write the results, and print the table."""
+    write_results(options, rows, columns, **more)
+    table = format_table(rows, columns)
     print(f"{table}\n\nMedians of {options.rounds} rounds (least to most). Written to {options.out}.")
     if options.quick:
         print("With --quick these figures mean nothing.")

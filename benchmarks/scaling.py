@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator
 from loops import Job, Stopwatch, accel_trainer_loop, distance, run
 from reporting import fill_defaults, make_parser, positive, progress, ratios, report, run_script, spread, turns
-from workloads import MODELS, Step, Workload, budget_steps, load_workload, total_work, typical_steps
+from workloads import MODELS, Samples, Step, Workload, budget_steps, load_workload, total_work
 
 from accel_trainer.protein import SAMPLE_PROTEINS
 
@@ -24,14 +24,6 @@ COLUMNS = {
     "Real tokens/s": ("real_tokens_per_s", ",.0f"),
     "Over one process": ("speedup", ".2f"),
 }
-
-
-class Rows(list):
-    """Samples with the `lengths` by which the Trainer deals a step to the processes."""
-
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload.samples)
-        self.lengths = workload.lengths
 
 
 def use_one_cpu_thread() -> None:
@@ -49,7 +41,7 @@ def train(
     Accelerator(cpu=True)
     start, watch = workload.build_model(), Stopwatch(WARM_UP, len(steps))
     batches = [step.samples for step in (*[steps[0]] * WARM_UP, *steps, steps[0])]
-    job = Job(deepcopy(start), Rows(workload), workload.collate, batches, watch, trainer=workload.trainer)
+    job = Job(deepcopy(start), Samples(workload), workload.collate, batches, watch, trainer=workload.trainer)
     run(accel_trainer_loop, job)
     if rank == 0:
         results.put((watch.seconds, distance(job.model, start)))
@@ -72,11 +64,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", choices=MODELS, default="e1-tiny")
     parser.add_argument("--max-tokens", type=positive, help="longer proteins are cropped; default: 1024")
     parser.add_argument("--batch-size", type=positive, help="mean proteins a step, over all processes")
-    parser.add_argument("--steps", type=positive, help="timed steps a turn")
+    parser.add_argument("--samples", type=positive, help="proteins in the epoch that is timed")
     options = parser.parse_args(argv)
     if options.quick:
-        fill_defaults(options, max_tokens=64, batch_size=8, steps=2, rounds=1)
-    fill_defaults(options, max_tokens=1024, batch_size=32, steps=6, rounds=5)
+        fill_defaults(options, max_tokens=64, batch_size=8, samples=16, rounds=1)
+    fill_defaults(options, max_tokens=1024, batch_size=32, samples=192, rounds=5)
     return options
 
 
@@ -84,8 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
     use_one_cpu_thread()
     multiprocessing.set_forkserver_preload(["torch._dynamo", "accel_trainer.trainer"])  # each turn then starts at once
-    workload = load_workload(options.model, options.data, options.max_tokens)
-    steps, _ = typical_steps(budget_steps(workload.lengths, options.batch_size), workload.lengths, options.steps)
+    workload = load_workload(options.model, options.data, options.max_tokens, samples=options.samples)
+    steps = budget_steps(workload.lengths, options.batch_size)
     tokens = int(total_work(steps, workload.lengths)[0])
     speeds, distances = {1: [], 2: []}, {}
     for count in turns(list(speeds), options.rounds):

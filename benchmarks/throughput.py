@@ -1,13 +1,16 @@
-"""Training throughput on real protein lengths: padding to a fixed length, to the longest row, and by token budget.
+"""Training throughput on proteins of real lengths, by kind of batching, and the fastest settings for your own.
 
     python benchmarks/throughput.py                                  the default sweep for this device
-    python benchmarks/throughput.py --models e1-150m --batch-sizes 16 64 --precisions bf16 --modes eager compiled
+    python benchmarks/throughput.py --data mine.fasta --models e1-150m --batch-tokens 16384 65536
     accelerate launch --config_file accelerate_configs/cpu2.yaml benchmarks/throughput.py
 
-Naming any of the axes replaces the default sweep by every combination of them. The three sides have the same mean
-number of real tokens a step, and each is timed on steps that are typical of its epoch. Peak memory is what torch
-allocated on a GPU, and the process's resident memory after a forward pass on a CPU. The share of peak FLOP/s counts
-only the work on real tokens. It writes JSON, a table and, with matplotlib, a plot.
+Each row is the Trainer's own speed over whole epochs of --samples proteins, which have the spread of lengths of the
+whole file and include its longest. The five kinds of batching are compared at the same mean number of real tokens a
+step, and then data.batch_tokens and data.micro_batch_tokens are swept. Naming models, rows, batch sizes, precisions or
+modes replaces the default sweep by every combination of them.
+
+Peak memory is the most that torch allocated on a GPU, or that the process held on a CPU. The share of peak FLOP/s
+counts only the work on real tokens. The JSON and the table are written after every row, and a plot at the end.
 """
 
 import argparse
@@ -19,47 +22,24 @@ from pathlib import Path
 
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from cases import SIDES, Case, measure
-from reporting import Row, fill_defaults, make_parser, positive, progress, report, run_script
+from cases import BATCHINGS, GROUPED, LONGEST, PACKED, PACKED_BUDGET, Case, measure
+from reporting import Row, fill_defaults, make_parser, positive, progress, report, run_script, write_results
 from workloads import MODELS, load_workload
 
 from accel_trainer import distributed
-from accel_trainer.errors import ConfigError
 from accel_trainer.protein import SAMPLE_PROTEINS
 
-# The most telling cases come first, and the slow compiled ones last, in case --minutes runs out.
-GPU_SWEEP = [
-    Case("e1-150m", "single", 32, "bf16", "eager", 8),
-    Case("e1-150m", "single", 64, "bf16", "eager", 6),
-    Case("e1-150m", "single", 32, "fp16", "eager", 8),
-    Case("e1-150m", "single", 32, "fp32", "eager", 3),
-    Case("e1-150m", "homologs", 8, "bf16", "eager", 8),
-    Case("e1-35m", "single", 128, "bf16", "eager", 6),
-    Case("e1-tiny", "single", 128, "bf16", "eager", 12),
-    Case("esm2-8m", "single", 32, "bf16", "eager", 12),
-    Case("esm2-8m", "single", 128, "bf16", "eager", 8),
-    Case("e1-150m", "single", 64, "bf16", "compiled", 6),
-    Case("esm2-8m", "single", 128, "bf16", "compiled", 8),
-]
-CPU_SWEEP = [
-    Case("e1-tiny", "single", 8, "fp32", "eager", 4),
-    Case("e1-tiny", "single", 32, "fp32", "eager", 2),
-    Case("e1-tiny", "homologs", 4, "fp32", "eager", 3),
-    Case("esm2-8m", "single", 4, "fp32", "eager", 1),
-    Case("e1-tiny", "single", 8, "bf16", "eager", 1),  # many CPUs only emulate it
-    Case("e1-tiny", "single", 8, "fp32", "compiled", 4),
-]
-QUICK_SWEEP = [Case("e1-tiny", "single", 4, "fp32", "eager", 2), Case("e1-tiny", "homologs", 2, "bf16", "eager", 2)]
 COLUMNS = {
     "Model": ("model", ""),
     "Rows": ("rows", ""),
-    "Batch": ("batch_size", ""),
     "Precision": ("precision", ""),
     "Mode": ("mode", ""),
-    "Padded to": ("padding", ""),
+    "Batching": ("label", ""),
+    "batch_size": ("batch_size", ""),
+    "batch_tokens": ("batch_tokens", ""),
+    "micro_batch_tokens": ("micro_batch_tokens", ""),
     "Real tokens/s": ("real_tokens_per_s", ",.0f"),
     "Over longest": ("over_longest", ".2f"),
-    "Padded tokens/s": ("padded_tokens_per_s", ",.0f"),
     "Padding": ("padding_share", ".1%"),
     "ms a step": ("step_ms", ",.1f"),
     "Peak GB": ("peak_memory_gb", ".2f"),
@@ -68,36 +48,113 @@ COLUMNS = {
 }
 
 
+def compare(job: Case, batchings: tuple[str, ...] = BATCHINGS) -> list[Case]:
+    return [replace(job, batching=batching) for batching in batchings]
+
+
+def tune(job: Case, options: argparse.Namespace) -> list[Case]:
+    """Every pair of budgets, grouped and packed. A micro-batch as large as the batch is no limit."""
+    pairs = itertools.product(options.batch_tokens, options.micro_batch_tokens)
+    budgets = dict.fromkeys((tokens, micro if 0 < micro < tokens else None) for tokens, micro in pairs)
+    return [
+        replace(job, batching=batching, batch_size=None, batch_tokens=tokens, micro_batch_tokens=micro)
+        for tokens, micro in budgets
+        for batching in (GROUPED, PACKED_BUDGET)
+    ]
+
+
+def default_sweep(main: Case, options: argparse.Namespace) -> list[Case]:
+    """The most telling cases come first, and the slow compiled ones last, in case --minutes runs out."""
+    three, budgets = (LONGEST, GROUPED, PACKED_BUDGET), (GROUPED, PACKED_BUDGET)
+    first = compare(main) + tune(main, options)
+    if options.quick:
+        return first + compare(replace(main, rows="homologs", precision="bf16"), (PACKED,))
+    if distributed.wants_cpu():
+        homologs = compare(replace(main, rows="homologs", batch_size=main.batch_size // 4), budgets)
+        return first + homologs + compare(replace(main, mode="compiled"), (PACKED_BUDGET,))
+    esm = replace(main, model="esm2-8m", batch_size=2 * main.batch_size)
+    return [
+        *first,
+        *compare(esm, (LONGEST, PACKED, GROUPED, PACKED_BUDGET)),
+        *compare(replace(esm, cudnn=True), (GROUPED,)),
+        *compare(replace(main, rows="homologs", batch_size=main.batch_size // 4), three),
+        *compare(replace(main, model="e1-35m", batch_size=4 * main.batch_size), budgets),
+        *compare(replace(main, precision="fp16"), (PACKED_BUDGET,)),
+        *compare(replace(main, precision="fp32"), (PACKED_BUDGET,)),
+        *compare(replace(main, mode="compiled", batch_size=2 * main.batch_size), budgets),
+        *compare(replace(esm, mode="compiled"), (PACKED_BUDGET,)),
+    ]
+
+
+def choose_cases(options: argparse.Namespace) -> list[Case]:
+    if options.quick or distributed.wants_cpu():
+        main = Case("e1-tiny", "single", "fp32", "eager", LONGEST, 4 if options.quick else 16)
+    else:
+        main = Case("e1-150m", "single", "bf16", "eager", LONGEST, 32)
+    processes = distributed.world_size()
+    axes = {
+        "model": options.models,
+        "rows": options.rows,
+        "precision": options.precisions,
+        "mode": options.modes,
+        "batch_size": options.batch_sizes,
+    }
+    if not any(axes.values()):
+        fill_defaults(options, minutes=None if options.quick else 6)
+        return default_sweep(replace(main, batch_size=main.batch_size * processes), options)
+    cases = []
+    for *values, size in itertools.product(*(axis or [getattr(main, key)] for key, axis in axes.items())):
+        job = Case(*values, LONGEST, size * processes)
+        cases += compare(job) + tune(job, options)
+    return list(dict.fromkeys(cases))
+
+
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = make_parser(__doc__, "throughput")
     parser.add_argument("--data", type=Path, default=SAMPLE_PROTEINS, help="a FASTA file; default: the bundled sample")
+    parser.add_argument("--samples", type=positive, help="proteins in an epoch; default: 128, or 768 for each GPU")
     parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--rows", nargs="+", choices=["single", "homologs"], help="homologs are for E1 only")
     parser.add_argument("--batch-sizes", nargs="+", type=positive, help="mean rows a step, for each process")
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"])
-    parser.add_argument("--steps", type=positive, help="timed steps a turn")
+    parser.add_argument("--batch-tokens", nargs="+", type=positive, help="values of data.batch_tokens to try")
+    parser.add_argument(
+        "--micro-batch-tokens", nargs="+", type=int, help="and of data.micro_batch_tokens; 0 = no limit"
+    )
     parser.add_argument("--max-tokens", type=positive, help="the fixed length, twice it with homologs; default: 1024")
-    parser.add_argument("--minutes", type=float, help="start no case after this; the default sweep: 6 on a GPU, else 3")
+    parser.add_argument("--minutes", type=float, help="start no row after this; 6 for the default sweep")
     options = parser.parse_args(argv)
-    fill_defaults(options, max_tokens=256 if options.quick else 1024, rounds=1 if options.quick else 3)
+    processes = distributed.world_size()
+    if options.quick:
+        fill_defaults(options, max_tokens=128, samples=12, rounds=1, batch_tokens=[512], micro_batch_tokens=[256])
+    elif distributed.wants_cpu():
+        fill_defaults(options, samples=128, batch_tokens=[4096, 16384], micro_batch_tokens=[0, 2048])
+    else:
+        budgets = [16384 * processes, 65536 * processes]
+        fill_defaults(options, samples=768 * processes, batch_tokens=budgets, micro_batch_tokens=[0, 16384, 32768])
+    fill_defaults(options, max_tokens=1024, rounds=2)
     return options
 
 
-def choose_cases(options: argparse.Namespace) -> list[Case]:
-    sweep = QUICK_SWEEP if options.quick else CPU_SWEEP if distributed.wants_cpu() else GPU_SWEEP
-    axes = [options.models, options.rows, options.batch_sizes, options.precisions, options.modes]
-    if any(axes):
-        *defaults, steps = asdict(sweep[0]).values()
-        values = [axis or [default] for axis, default in zip(axes, defaults, strict=True)]
-        sweep = [Case(*combination, steps) for combination in itertools.product(*values)]
-    elif not options.quick:
-        fill_defaults(options, minutes=3 if distributed.wants_cpu() else 6)
-    return [replace(case, steps=options.steps or case.steps) for case in sweep]
+def job_of(row: Row) -> str:
+    return "{model}, {rows} rows".format(**row)
 
 
-def label(row: Row) -> str:
-    return "{model}, {rows}, batch {batch_size}, {precision}, {mode}".format(**row)
+def speed_of(row: Row) -> float:
+    return row["real_tokens_per_s"]["median"]
+
+
+def describe(row: Row) -> str:
+    limits = [f"{key}={row[key]}" for key in ("batch_size", "batch_tokens", "micro_batch_tokens") if row[key]]
+    return ", ".join([row["precision"], row["mode"], row["label"], *limits])
+
+
+def fastest(rows: list[Row]) -> dict[str, Row]:
+    """For each model and kind of rows, the fastest settings among those that ran."""
+    ran = sorted((row for row in rows if "real_tokens_per_s" in row and "arguments" in row), key=speed_of)
+    best = {job_of(row): row for row in ran}
+    return {job: best[job] for job in map(job_of, rows) if job in best}
 
 
 def plot(rows: list[Row], file: Path) -> None:
@@ -107,22 +164,22 @@ def plot(rows: list[Row], file: Path) -> None:
         progress("No plot: it needs matplotlib, which the bench extra installs.")
         return
     measured = [row for row in rows if "real_tokens_per_s" in row]
-    labels = list(dict.fromkeys(map(label, measured)))
-    if not labels:
+    jobs = {job: [row for row in measured if job_of(row) == job] for job in map(job_of, measured)}
+    if not jobs:
         return
-    figure = Figure(figsize=(8, 0.7 + 1.15 * len(labels)), layout="constrained")
-    # A scale for each case, since the models differ a hundredfold.
-    for name, axes in zip(labels, figure.subplots(len(labels), squeeze=False)[:, 0], strict=True):
-        for row in (row for row in rows if label(row) == name and "padding" in row):
-            place, speed = SIDES.index(row["padding"]), row.get("real_tokens_per_s")
-            if speed is None:
-                axes.text(0, place, f" {row['note']}", va="center")
-                continue
+    heights = [len(own) + 1 for own in jobs.values()]
+    figure = Figure(figsize=(11, 0.7 + 0.3 * sum(heights)), layout="constrained")
+    # A scale for each model, since they differ a hundredfold.
+    panels = figure.subplots(len(jobs), squeeze=False, height_ratios=heights)[:, 0]
+    for (job, own), axes in zip(jobs.items(), panels, strict=True):
+        for place, row in enumerate(own):
+            speed = row["real_tokens_per_s"]
             whiskers = [[speed["median"] - speed["min"]], [speed["max"] - speed["median"]]]
-            bars = axes.barh(place, speed["median"], xerr=whiskers, color=["#b0b0b0", "#7f9fbf", "#1f5fa8"][place])
+            color = "#1f5fa8" if row["batching"] in (PACKED, PACKED_BUDGET) else "#b0b0b0"
+            bars = axes.barh(place, speed["median"], xerr=whiskers, color=color)
             axes.bar_label(bars, [f"{speed['median']:,.0f}"], padding=4)
-        axes.set(yticks=range(len(SIDES)), yticklabels=SIDES, ylim=(len(SIDES) - 0.5, -0.5), xticks=[])
-        axes.set_title(name, loc="left", fontsize=10)
+        axes.set(yticks=range(len(own)), yticklabels=map(describe, own), ylim=(len(own) - 0.5, -0.5), xticks=[])
+        axes.set_title(job, loc="left", fontsize=10)
         axes.margins(x=0.15)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle("Real tokens a second (median, least to most)")
@@ -133,25 +190,35 @@ def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
     Accelerator(cpu=distributed.wants_cpu())  # starts the process group, which then outlives each case's precision
     AcceleratorState._reset_state()
-    start, rows, workload_of = time.monotonic(), [], cache(load_workload)
+    start, workload_of = time.monotonic(), cache(load_workload)
+    rows: dict[Case, Row] = {}
     for case in choose_cases(options):
         late = options.minutes is not None and time.monotonic() - start >= 60 * options.minutes
         if any(distributed.gather(late)):
-            results = [{"note": "not run: --minutes had passed"}]
+            result = {"note": "not run: --minutes had passed"}
         elif case.rows == "homologs" and not case.model.startswith("e1"):
-            results = [{"note": "not run: only E1 reads homologs"}]
+            result = {"note": "not run: only E1 reads homologs"}
         else:
-            workload = workload_of(case.model, options.data, options.max_tokens, case.rows == "homologs")
-            try:
-                results = measure(case, workload, options.rounds)
-            except ConfigError as refusal:  # a precision that the device lacks
-                results = [{"note": f"not run: {refusal}"}]
-        rows += [asdict(case) | result for result in results]
+            homologs = case.rows == "homologs"
+            samples = max(options.samples // 4, 1) if homologs else options.samples  # such rows are that much longer
+            workload = workload_of(case.model, options.data, options.max_tokens, homologs, samples)
+            result = measure(case, workload, options.rounds)
+        row = rows[case] = asdict(case) | {"label": case.batching + ", cuDNN" * case.cudnn} | result
+        baseline = rows.get(replace(case, batching=LONGEST, cudnn=False), {})
+        if "real_tokens_per_s" in row and "real_tokens_per_s" in baseline:
+            row["over_longest"] = speed_of(row) / speed_of(baseline)
         if distributed.is_main():
-            progress(f"{time.monotonic() - start:4.0f} s  {label(rows[-1])}")
+            write_results(options, list(rows.values()), COLUMNS)
+            outcome = row.get("note") or f"{speed_of(row):,.0f} real tokens/s"
+            progress(f"{time.monotonic() - start:4.0f} s  {job_of(row)}, {describe(row)}: {outcome}")
     if distributed.is_main():
-        report(options, rows, COLUMNS)
-        plot(rows, options.out.with_suffix(".png"))
+        best = fastest(list(rows.values()))
+        report(options, list(rows.values()), COLUMNS, fastest={job: row["arguments"] for job, row in best.items()})
+        plot(list(rows.values()), options.out.with_suffix(".png"))
+        if best:
+            print("\nThe fastest settings that fit. Note that the size of a batch also changes what is learned.")
+        for job, row in best.items():
+            print(f"\n{job}: {speed_of(row):,.0f} real tokens/s\n    {row['arguments']}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
-"""The models, proteins and batches that the benchmarks share. Nothing here needs a network."""
+"""The models, samples and batches that the benchmarks share. Only distilgpt2 needs a network."""
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from accel_trainer import Trainer
-from accel_trainer.data.plan import plan_by_count, plan_by_tokens
-from accel_trainer.protein import E1Collator, E1Config, E1ForMaskedLM, read_sequences
+from accel_trainer.data.plan import plan_by_count, plan_by_real_tokens, plan_by_tokens
+from accel_trainer.errors import DataError
+from accel_trainer.protein import SAMPLE_PROTEINS, E1Collator, E1Config, E1ForMaskedLM, read_sequences
 from accel_trainer.protein.trainer import E1Trainer
 
 # Layers, width and heads.
@@ -25,6 +28,7 @@ MODELS = {
     "esm2-35m": (12, 480, 20),
     "esm2-150m": (30, 640, 20),
 }
+TEXT_MODELS = {"distilgpt2": "distilbert/distilgpt2", "gpt2-tiny": None}  # with their repos
 ESM_RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO"
 ESM_START, ESM_PAD, ESM_END, ESM_UNKNOWN, ESM_FIRST_RESIDUE, ESM_MASK = 0, 1, 2, 3, 4, 32
 E1_BOUNDARY, MOST_HOMOLOGS = 4, 15
@@ -79,13 +83,10 @@ class EsmWorkload:
         return model
 
     def collate(self, samples: list[dict], width: int | None = None) -> dict[str, torch.Tensor]:
-        shape = len(samples), width or max(len(sample["input_ids"]) for sample in samples)
-        batch = {"input_ids": np.full(shape, ESM_PAD), "labels": np.full(shape, -100)}
-        for row, sample in enumerate(samples):
-            for key, padded in batch.items():
-                padded[row, : len(sample[key])] = sample[key]
-        batch["attention_mask"] = (batch["input_ids"] != ESM_PAD).astype(np.int64)
-        return {key: torch.from_numpy(array) for key, array in batch.items()}
+        return _pad(samples, ESM_PAD, width)
+
+    def count_tokens(self, batch: dict) -> int:
+        return int(batch["attention_mask"].sum())
 
 
 class E1Workload:
@@ -125,18 +126,115 @@ class E1Workload:
         collator.set_epoch(0)
         return collator(samples)
 
+    def count_tokens(self, batch: dict) -> int:
+        return sum(map(sum, batch["sequence_lengths"]))
 
-Workload = EsmWorkload | E1Workload
+
+class TextWorkload:
+    """A causal language model on texts of natural lengths. The last third of each is its completion: the targets."""
+
+    trainer = Trainer
+
+    def __init__(self, name: str, texts: list[str], max_tokens: int) -> None:
+        self._repo = TEXT_MODELS[name]
+        self.tokenizer = _tokenizer(self._repo, texts)
+        self.samples = []
+        for ids in map(np.array, self.tokenizer(texts, truncation=True, max_length=max_tokens)["input_ids"]):
+            is_prompt = np.arange(len(ids)) < max(2 * len(ids) // 3, 1)
+            self.samples.append({"input_ids": ids, "labels": np.where(is_prompt, -100, ids)})
+        self.lengths = np.array([len(sample["input_ids"]) for sample in self.samples])
+
+    def build_model(self) -> nn.Module:
+        from transformers import AutoModelForCausalLM, GPT2Config
+
+        torch.manual_seed(0)
+        if self._repo is None:
+            sizes = {"vocab_size": len(self.tokenizer), "n_embd": 16, "n_layer": 1, "n_head": 2}
+            plain = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+            model = AutoModelForCausalLM.from_config(GPT2Config(**sizes, **plain))
+        else:
+            model = AutoModelForCausalLM.from_pretrained(self._repo, dtype=torch.float32)
+        model.loss_type = "ForCausalLM"  # or transformers' Trainer would count the targets without shifting them
+        model.config.use_cache = False
+        return model.train()
+
+    def collate(self, samples: list[dict], width: int | None = None) -> dict[str, torch.Tensor]:
+        return _pad(samples, self.tokenizer.eos_token_id, width)
 
 
-def load_workload(model: str, data: Path, max_tokens: int, homologs: bool = False) -> Workload:
-    proteins = [record.sequence for record in read_sequences(data)]
+def _tokenizer(repo: str | None, texts: list[str]) -> Any:
+    """The model's own, or else one with a token for each word of the texts."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if repo is not None:
+        return AutoTokenizer.from_pretrained(repo)
+    words = Tokenizer(models.WordLevel(unk_token="<end>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["<end>"], show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+
+
+def _pad(samples: list[dict], pad_token: int, width: int | None) -> dict[str, torch.Tensor]:
+    shape = len(samples), width or max(len(sample["input_ids"]) for sample in samples)
+    fills = {"input_ids": pad_token, "labels": -100, "attention_mask": 0}
+    batch = {key: np.full(shape, fill) for key, fill in fills.items()}
+    for row, sample in enumerate(samples):
+        for key, padded in batch.items():
+            padded[row, : len(sample["input_ids"])] = sample.get(key, 1)
+    return {key: torch.from_numpy(array) for key, array in batch.items()}
+
+
+Workload = EsmWorkload | E1Workload | TextWorkload
+
+
+class Samples(list):
+    """A workload's samples, with the `lengths` from which the Trainer plans its batches."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload.samples)
+        self.lengths = workload.lengths
+
+
+def load_workload(
+    model: str,
+    data: Path | None,
+    max_tokens: int,
+    homologs: bool = False,
+    samples: int | None = None,
+    multiple: int = 1,
+) -> Workload:
+    """With `samples`, at most that many, in a number that `multiple` divides."""
+    if model in TEXT_MODELS:
+        return TextWorkload(model, _spread_over_lengths(_read_texts(data), samples, multiple), max_tokens)
+    proteins = [record.sequence for record in read_sequences(data or SAMPLE_PROTEINS)]
+    proteins = _spread_over_lengths(proteins, samples, multiple)
     if model.startswith("e1"):
         return E1Workload(model, proteins, max_tokens, homologs)
     return EsmWorkload(model, proteins, max_tokens)
 
 
-def useful_flops(workload: Workload, model: nn.Module, samples: Batch) -> float:
+def _read_texts(file: Path | None) -> list[str]:
+    """The paragraphs of a file, or of the manual that comes with Python. Headings and other short ones are left out."""
+    from pydoc_data.topics import topics
+
+    text = "\n\n".join(topics.values()) if file is None else file.read_text()
+    return list(dict.fromkeys(" ".join(words) for part in text.split("\n\n") if len(words := part.split()) >= 20))
+
+
+def _spread_over_lengths(items: list[str], count: int | None, multiple: int) -> list[str]:
+    """Items at evenly spaced ranks of length, up to the longest, in the order in which they came."""
+    if count is None:
+        return items
+    count = min(count, len(items)) // multiple * multiple
+    if not count:
+        raise DataError(f"the data has {len(items)} samples, fewer than a batch of {multiple}; lower --batch-size")
+    ranks = ((np.arange(count) + 0.5) * len(items) / count).astype(int)
+    ranks[-1] = len(items) - 1
+    return [items[index] for index in sorted(np.argsort([len(item) for item in items], kind="stable")[ranks])]
+
+
+def useful_flops(workload: Workload, model: nn.Module, samples: Sequence[int]) -> float:
     """The matrix products of a forward and a backward pass over these samples, without their padding."""
     weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
     tokens, pairs = int(workload.lengths[samples].sum()), int(workload.attended_pairs[samples].sum())
@@ -145,36 +243,32 @@ def useful_flops(workload: Workload, model: nn.Module, samples: Batch) -> float:
 
 @dataclass
 class Step:
-    """One optimizer step's micro-batches, each padded to `width`, or else to its longest row."""
+    """One optimizer step's micro-batches, each padded to its longest row."""
 
     batches: list[Batch]
-    width: int | None = None
 
     @property
     def samples(self) -> Batch:
         return [index for batch in self.batches for index in batch]
 
-    def work(self, lengths: np.ndarray) -> np.ndarray:
-        """Real tokens, padded tokens, and pairs of padded tokens, which is what attention costs."""
-        shapes = np.array([(len(batch), self.width or lengths[batch].max()) for batch in self.batches])
-        rows, widths = shapes.T
-        return np.array([lengths[self.samples].sum(), rows @ widths, rows @ widths**2])
-
 
 def total_work(steps: list[Step], lengths: np.ndarray) -> np.ndarray:
-    return np.sum([step.work(lengths) for step in steps], axis=0)
+    """The real tokens, and the tokens with their padding."""
+    batches = [lengths[batch] for step in steps for batch in step.batches]
+    return np.sum([(batch.sum(), len(batch) * batch.max()) for batch in batches], axis=0)
 
 
-def random_steps(lengths: np.ndarray, batch_size: int, width: int | None = None) -> list[Step]:
+def random_steps(lengths: np.ndarray, batch_size: int) -> list[Step]:
     plan = plan_by_count(len(lengths), batch_size, seed=0)
-    return [Step([plan[number]], width) for number in range(len(plan))]
+    return [Step([plan[number]]) for number in range(len(plan))]
 
 
-def matching_budget(lengths: np.ndarray, batch_size: int) -> int:
+def matching_budget(lengths: np.ndarray, batch_size: int, packed: bool = False) -> int:
     """The token budget whose epoch has as many steps, and so as many real tokens a step, as batches of this size."""
+    plan = plan_by_real_tokens if packed else plan_by_tokens
 
     def extra_steps(budget: int) -> int:
-        return len(plan_by_tokens(lengths, budget, seed=0)) - math.ceil(len(lengths) / batch_size)
+        return len(plan(lengths, budget, seed=0)) - math.ceil(len(lengths) / batch_size)
 
     enough = bisect_left(
         range(batch_size * int(lengths.max())), True, lo=2, key=lambda budget: extra_steps(budget) <= 0
@@ -187,18 +281,3 @@ def budget_steps(lengths: np.ndarray, batch_size: int) -> list[Step]:
     """The epoch that the Trainer plans for `data.batch_tokens`."""
     plan = plan_by_tokens(lengths, matching_budget(lengths, batch_size), seed=0)
     return [Step([plan[number]]) for number in range(len(plan))]
-
-
-def typical_steps(epoch: list[Step], lengths: np.ndarray, count: int) -> tuple[list[Step], float]:
-    """`count` steps whose mean work is nearest to the epoch's, and the largest relative gap. 0 takes them all.
-
-    An epoch can take an hour on a CPU. Its first steps would mislead, because samplers that group by length start
-    with the longest rows, and so would an epoch over a small part of the data, which leaves little to group.
-    """
-    if not 0 < count < len(epoch):
-        return epoch, 0.0
-    work = np.array([step.work(lengths) for step in epoch])
-    generator = np.random.default_rng(0)
-    draws = np.array([generator.choice(len(epoch), count, replace=False) for _ in range(5000)])
-    gaps = np.abs(work[draws].mean(axis=1) / work.mean(axis=0) - 1).max(axis=1)
-    return [epoch[number] for number in draws[gaps.argmin()]], float(gaps.min())

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from accel_trainer import Trainer, distributed
+from accel_trainer import Trainer, TrainerConfig, distributed, load_config
 from accel_trainer.protein import SAMPLE_PROTEINS, E1ForMaskedLM
 from tests.support.processes import ROOT, run_processes
 
@@ -32,33 +32,39 @@ def esm():
     return module("workloads").load_workload("esm2-tiny", SAMPLE_PROTEINS, 256)
 
 
-def test_throughput_writes_consistent_rows_a_table_and_a_plot():
+def test_throughput_writes_consistent_rows_and_ends_with_arguments_that_give_the_fastest(capsys):
     result = quick("throughput")
     assert result["versions"]["torch"] == torch.__version__
     assert result["hardware"]["processes"] == 1
-    assert [row["rows"] for row in result["rows"]] == ["single"] * 3 + ["homologs"] * 3
-    for fixed, longest, budget in (result["rows"][:3], result["rows"][3:]):
-        width = 256 if fixed["rows"] == "single" else 512
-        assert fixed["padding_share"] == pytest.approx(1 - fixed["tokens_per_step"] / (fixed["batch_size"] * width))
-        assert fixed["padding_share"] >= longest["padding_share"] > budget["padding_share"]
-        assert fixed["tokens_per_step"] == longest["tokens_per_step"] == pytest.approx(budget["tokens_per_step"], 0.1)
-    for row in result["rows"]:
-        speed = row["real_tokens_per_s"]["median"]
-        assert speed == pytest.approx(1000 * row["tokens_per_step"] / row["step_ms"])
-        assert speed == pytest.approx(row["padded_tokens_per_s"] * (1 - row["padding_share"]))
+    fixed, longest, packed, grouped, _, *tuned, homologs = rows = result["rows"]
+    assert fixed["padding_share"] == pytest.approx(1 - fixed["tokens_per_step"] / (4 * 128))
+    assert fixed["padding_share"] >= longest["padding_share"] > grouped["padding_share"] > packed["padding_share"] == 0
+    assert fixed["tokens_per_step"] == longest["tokens_per_step"] == packed["tokens_per_step"]
+    assert grouped["tokens_per_step"] == pytest.approx(longest["tokens_per_step"], 0.3) and grouped["batch_tokens"]
+    assert [(row["batch_tokens"], row["micro_batch_tokens"]) for row in tuned] == [(512, 256)] * 2
+    for row in rows:
+        assert row["real_tokens_per_s"]["median"] == pytest.approx(1000 * row["tokens_per_step"] / row["step_ms"])
         assert row["peak_memory_gb"] > 0
-    assert len(Path("result.md").read_text().splitlines()) == 2 + 6
+    best = max(rows[1:-1], key=lambda row: row["real_tokens_per_s"]["median"])
+    assert list(result["fastest"].values()) == [best["arguments"], homologs["arguments"]]
+    assert capsys.readouterr().out.split()[-7:] == homologs["arguments"].split()
+    for row in rows[1:]:
+        data = load_config(TrainerConfig, row["arguments"].split()).data
+        assert (data.batch_tokens, data.pack) == (row["batch_tokens"], "packed" in row["batching"])
+    assert len(Path("result.md").read_text().splitlines()) == 2 + len(rows)
     assert Path("result.png").read_bytes().startswith(b"\x89PNG")
     assert not list(Path().glob(".benchmark-*"))
 
 
-def limit_memory(setattr):
-    """Too little for the fixed length, on proteins that are all shorter."""
-    forward = E1ForMaskedLM.forward
+def break_forward(setattr, errors):
+    """Raise the first error for the fixed length, on proteins that are all shorter, and the others in later cases."""
+    forward, (too_wide, *later) = E1ForMaskedLM.forward, errors
 
     def limited(self, input_ids, **batch):
-        if input_ids.shape[1] == 256:
-            raise torch.OutOfMemoryError
+        if input_ids.shape[1] == 128:
+            raise too_wide
+        if later and self._packing is not None:
+            raise later.pop(0)
         return forward(self, input_ids, **batch)
 
     setattr(E1ForMaskedLM, "forward", limited)
@@ -69,43 +75,59 @@ def short_proteins():
     Path("short.fasta").write_text("".join(f">{length}\n{'A' * length}\n" for length in range(10, 110)))
 
 
-def test_what_cannot_run_is_a_row(monkeypatch, short_proteins):
-    limit_memory(monkeypatch.setattr)
-    rows = quick("throughput", "--data", "short.fasta", "--precisions", "fp32", "fp16")["rows"]
-    assert [row.get("note") for row in rows[:3]] == ["out of memory", None, None]
-    assert rows[2]["over_longest"] > 0
-    assert "fp16" in rows[3]["note"]
+def test_a_failing_case_is_a_row_and_an_interrupted_sweep_keeps_its_rows(monkeypatch, short_proteins):
+    break_forward(monkeypatch.setattr, [torch.OutOfMemoryError, RuntimeError("no compiler"), KeyboardInterrupt])
+    with pytest.raises(KeyboardInterrupt):
+        quick("throughput", "--data", "short.fasta")
+    rows = json.loads(Path("result.json").read_text())["rows"]
+    assert [row.get("note") for row in rows] == ["out of memory", None, "failed: RuntimeError: no compiler", None]
+    assert rows[3]["over_longest"] > 0
     assert all("--minutes" in row["note"] for row in quick("throughput", "--minutes", "0")["rows"])
 
 
 def throughput_with_one_process_short_of_memory():
     if distributed.rank() == 1:
-        limit_memory(setattr)
-    module("throughput").main(["--quick", "--out", "result.json", "--data", "short.fasta", "--batch-sizes", "2"])
+        break_forward(setattr, [torch.OutOfMemoryError])
+    throughput = module("throughput")
+    throughput.plot, throughput.tune = lambda *_: None, lambda *_: []  # tested above, and slow
+    throughput.main(["--quick", "--out", "result.json", "--data", "short.fasta", "--batch-sizes", "2"])
 
 
 def test_throughput_on_two_processes(short_proteins):
     run_processes(throughput_with_one_process_short_of_memory)
     result = json.loads(Path("result.json").read_text())
-    fixed, longest, budget = result["rows"]
+    fixed, longest, packed, *_ = result["rows"]
     assert result["hardware"]["processes"] == 2
     assert fixed["note"] == "out of memory"
-    assert longest["padding_share"] > budget["padding_share"] >= 0
+    assert longest["padding_share"] > packed["padding_share"] == 0
+    assert all(row["step_ms"] > 0 for row in result["rows"][1:])
+
+
+def by_side(result):
+    return {(row["trainer"], row["batches"]): row for row in result["rows"]}
 
 
 def test_peers_given_the_same_batches_make_the_same_updates():
-    rows = {(row["trainer"], row["batches"]): row for row in quick("peers")["rows"]}
-    ours = rows["accel-trainer", "token budget"]
-    assert len(rows) == 8
-    assert ours["weights_moved"] == pytest.approx(rows["PyTorch", "token budget"]["weights_moved"], 1e-4)
+    rows = by_side(quick("peers"))
+    moved = {side: row["weights_moved"] for side, row in rows.items()}
+    assert len(rows) == 10
+    assert moved["accel-trainer", "token_budget"] == pytest.approx(moved["PyTorch", "token_budget"], 1e-4)
+    assert moved["accel-trainer", "random, packed"] == pytest.approx(moved["PyTorch", "random"], 1e-4)
     for trainer in ("transformers", "Lightning", "Accelerate"):
-        assert rows[trainer, "random"]["weights_moved"] == pytest.approx(
-            rows["PyTorch", "random"]["weights_moved"], 1e-4
-        )
+        assert moved[trainer, "random"] == pytest.approx(moved["PyTorch", "random"], 1e-4)
     for row in rows.values():
-        assert row["weights_moved"] > 0
-        assert row["tokens_per_step"] == pytest.approx(ours["tokens_per_step"], 0.05)
-        assert row["real_tokens_per_s"]["median"] > 0
+        assert row["weights_moved"] > 0 and row["real_tokens_per_s"]["median"] > 0 and row["peak_memory_gb"] > 0
+        assert row["tokens_per_step"] == rows["PyTorch", "random"]["tokens_per_step"]
+
+
+def test_trl_makes_the_same_updates_on_completions():
+    pytest.importorskip("trl")
+    rows = by_side(
+        quick("peers", "--model", "gpt2-tiny", "--peers", "TRL", "transformers", "--batches", "sorted", "padding_free")
+    )
+    moved = {side: row["weights_moved"] for side, row in rows.items()}
+    assert 0 < moved["TRL", "padding_free"] == pytest.approx(moved["accel-trainer", "random, packed"], 1e-4)
+    assert moved["TRL", "sorted"] == pytest.approx(moved["transformers", "sorted"], 1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
@@ -140,14 +162,10 @@ def test_the_epoch_planned_for_us_is_like_the_trainers_own(esm):
     assert workloads.total_work(planned, esm.lengths)[1] == pytest.approx(sum(map(np.prod, shapes)), 0.005)
 
 
-def test_typical_steps_have_the_mean_work_of_their_epoch(esm):
-    workloads = module("workloads")
-    epoch = module("peers").grouped_steps(esm.lengths, 8)
-    chosen, gap = workloads.typical_steps(epoch, esm.lengths, 4)
-    means = [workloads.total_work(steps, esm.lengths) / len(steps) for steps in (chosen, epoch)]
-    assert len(chosen) == 4
-    assert np.abs(means[0] / means[1] - 1).max() == pytest.approx(gap)
-    assert gap < 0.01
+def test_a_small_set_has_the_lengths_of_the_whole_file_and_its_longest():
+    whole, small = (module("workloads").load_workload("esm2-tiny", None, 4096, samples=count) for count in (None, 100))
+    assert len(small.lengths) == 100 and small.lengths.max() == whole.lengths.max()
+    assert small.lengths.mean() == pytest.approx(whole.lengths.mean(), 0.01)
 
 
 def test_the_count_of_flops_agrees_with_torchs(esm):
@@ -156,13 +174,6 @@ def test_the_count_of_flops_agrees_with_torchs(esm):
     with FlopCounterMode(display=False) as counter:
         model(**esm.collate([esm.samples[row]])).loss.backward()
     assert module("workloads").useful_flops(esm, model, [row]) == pytest.approx(counter.get_total_flops(), 0.01)
-
-
-def test_peak_flops_are_known_only_for_listed_gpus():
-    peak_flops = module("cases").peak_flops
-    assert peak_flops("NVIDIA H100 PCIe", "bf16") < peak_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
-    assert peak_flops("NVIDIA H100 80GB HBM3", "fp32") == 67e12
-    assert peak_flops("NVIDIA A10", "bf16") is None
 
 
 def test_overhead_trains_the_same_weights_under_every_trainer():
