@@ -127,7 +127,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     processes = distributed.world_size()
     if options.quick:
-        fill_defaults(options, max_tokens=128, samples=12, rounds=1, batch_tokens=[512], micro_batch_tokens=[256])
+        fill_defaults(options, max_tokens=256, samples=12, rounds=1, batch_tokens=[1024], micro_batch_tokens=[512])
     elif distributed.wants_cpu():
         fill_defaults(options, samples=128, batch_tokens=[4096, 16384], micro_batch_tokens=[0, 2048])
     else:

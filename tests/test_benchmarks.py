@@ -37,11 +37,11 @@ def test_throughput_writes_consistent_rows_and_ends_with_arguments_that_give_the
     assert result["versions"]["torch"] == torch.__version__
     assert result["hardware"]["processes"] == 1
     fixed, longest, packed, grouped, _, *tuned, homologs = rows = result["rows"]
-    assert fixed["padding_share"] == pytest.approx(1 - fixed["tokens_per_step"] / (4 * 128))
+    assert fixed["padding_share"] == pytest.approx(1 - fixed["tokens_per_step"] / (4 * 256))
     assert fixed["padding_share"] >= longest["padding_share"] > grouped["padding_share"] > packed["padding_share"] == 0
     assert fixed["tokens_per_step"] == longest["tokens_per_step"] == packed["tokens_per_step"]
     assert grouped["tokens_per_step"] == pytest.approx(longest["tokens_per_step"], 0.3) and grouped["batch_tokens"]
-    assert [(row["batch_tokens"], row["micro_batch_tokens"]) for row in tuned] == [(512, 256)] * 2
+    assert [(row["batch_tokens"], row["micro_batch_tokens"]) for row in tuned] == [(1024, 512)] * 2
     for row in rows:
         assert row["real_tokens_per_s"]["median"] == pytest.approx(1000 * row["tokens_per_step"] / row["step_ms"])
         assert row["peak_memory_gb"] > 0
@@ -61,7 +61,7 @@ def break_forward(setattr, errors):
     forward, (too_wide, *later) = E1ForMaskedLM.forward, errors
 
     def limited(self, input_ids, **batch):
-        if input_ids.shape[1] == 128:
+        if input_ids.shape[1] == 256:
             raise too_wide
         if later and self._packing is not None:
             raise later.pop(0)
