@@ -4,6 +4,7 @@
 
 Reading a sample and running a step both sleep, as waiting for a network and for a GPU do. An epoch's time includes
 starting its workers. The whole `fit` also records the run and writes a checkpoint, which the plain loop does not.
+The snapshot of the source code is turned off, since its time depends on the size of the project.
 """
 
 import argparse
@@ -61,7 +62,7 @@ def time_trainer(stream: SlowStream, args: argparse.Namespace, workers: int) -> 
 
     with tempfile.TemporaryDirectory() as folder:
         config = {
-            "run": {"dir": folder},
+            "run": {"dir": folder, "snapshot_exclude": ["*"]},
             "data": {"batch_size": args.batch_size, "stream_workers": workers},
             "schedule": {"name": "constant"},
             "log": {"trackers": []},
