@@ -3,7 +3,7 @@
 from accel_trainer.protein.collator import E1Collator
 from accel_trainer.protein.embedding import embed
 from accel_trainer.protein.homologs import HomologDataset
-from accel_trainer.protein.job import SAMPLE_PROTEINS, DatasetConfig, MaskingConfig, ModelConfig
+from accel_trainer.protein.job import DatasetConfig, MaskingConfig, ModelConfig
 from accel_trainer.protein.model import E1ForMaskedLM
 from accel_trainer.protein.model_config import E1Config
 from accel_trainer.protein.preparer import E1BatchPreparer, get_context
@@ -11,6 +11,7 @@ from accel_trainer.protein.reading import read_sequences, read_table
 from accel_trainer.protein.rows import DataPrepConfig
 from accel_trainer.protein.scoring import score_variants
 from accel_trainer.protein.sequences import SequenceDataset
+from accel_trainer.protein.sources import SAMPLE_PROTEINS
 from accel_trainer.protein.split_report import SplitReport
 from accel_trainer.protein.splits import count_near_copies, split_sequences
 from accel_trainer.protein.table_splits import split_table

@@ -84,7 +84,8 @@ class HomologDataset:
                 write_family(writer, file)
 
         cache = open_cache(source, files, ["families", skip_invalid], build, cache_dir)
-        self._store = SequenceStore(cache, min(max_tokens, max_row_tokens), source.name)
+        self._store = SequenceStore(cache, min(max_tokens, max_row_tokens))
+        self._store.warn_of_crops(source.name)
         self._max_row_tokens, self._max_sequences = max_row_tokens, max_sequences
         self._identity_range, self._queries_per_family = (min_identity, max_identity), queries_per_family
 

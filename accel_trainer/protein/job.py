@@ -14,11 +14,8 @@ from accel_trainer.protein.model import E1ForMaskedLM
 from accel_trainer.protein.model_config import E1Config
 from accel_trainer.protein.rows import DataPrepConfig
 from accel_trainer.protein.sequences import SequenceDataset
-from accel_trainer.protein.sources import holds_alignments
+from accel_trainer.protein.sources import SAMPLE_PROTEINS, holds_alignments
 from accel_trainer.protein.splits import warn_of_near_copies
-
-# 2,000 proteins from UniProt (CC BY 4.0); see the README beside them.
-SAMPLE_PROTEINS = Path(__file__).parent / "sample" / "uniprot.fasta.gz"
 
 ProteinDataset = SequenceDataset | HomologDataset
 

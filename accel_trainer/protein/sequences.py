@@ -12,7 +12,7 @@ from accel_trainer.errors import DataError
 from accel_trainer.protein import splits
 from accel_trainer.protein.cache import CacheWriter, digest, open_cache, warn_once
 from accel_trainer.protein.reading import Entry, residues
-from accel_trainer.protein.sources import files_in, open_files
+from accel_trainer.protein.sources import SAMPLE_PROTEINS, files_in, open_files
 from accel_trainer.protein.store import SequenceStore, hold_out, write_sequences
 from accel_trainer.protein.table_splits import PARTS, stated_parts
 
@@ -53,7 +53,9 @@ class SequenceDataset:
                     writer.append("parts", _stated_part_numbers(block), in_fingerprint=False)
 
         cache = open_cache(source, files, ["sequences", skip_invalid, column], build, cache_dir)
-        self._store = SequenceStore(cache, max_tokens, source.name)
+        self._store = SequenceStore(cache, max_tokens)
+        if source != SAMPLE_PROTEINS:  # the demonstration data, whose long proteins are not the user's concern
+            self._store.warn_of_crops(source.name)
         self._name, self._cache_dir = str(path), cache_dir
         self._numbers = np.arange(len(self._store))
         self._split: dict[str, Any] = {}  # how `split` made this part

@@ -10,6 +10,9 @@ from accel_trainer.errors import DataError
 from accel_trainer.protein.cache import CacheWriter
 from accel_trainer.protein.reading import ALIGNMENT_ENDINGS, SequenceFile, has_ending
 
+# 2,000 proteins from UniProt (CC BY 4.0); see the README beside them.
+SAMPLE_PROTEINS = Path(__file__).parent / "sample" / "uniprot.fasta.gz"
+
 _SEQUENCE_ENDINGS = *ALIGNMENT_ENDINGS, ".fasta", ".fa", ".faa", ".fas", ".afa"
 _FILES_JUDGED, _RECORDS_JUDGED = 20, 50
 _LEAST_FAMILY_IDENTITY = 0.2  # unrelated proteins agree at about 6% of their positions

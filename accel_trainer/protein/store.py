@@ -21,7 +21,7 @@ def write_sequences(writer: CacheWriter, sequences: Sequence[bytes]) -> None:
 class SequenceStore:
     """Sequences by number, each cropped to at most `max_tokens`, its four boundary tokens included."""
 
-    def __init__(self, cache: Cache, max_tokens: int, name: str) -> None:
+    def __init__(self, cache: Cache, max_tokens: int) -> None:
         if max_tokens <= BOUNDARY_LENGTH:
             raise ConfigError(f"a limit of {max_tokens} tokens leaves no room for a residue; give 5 or more")
         self.cache, self.max_residues = cache, max_tokens - BOUNDARY_LENGTH
@@ -29,9 +29,11 @@ class SequenceStore:
         self._ends = np.cumsum(counts, dtype=np.int64)
         self.lengths = np.minimum(counts, self.max_residues).astype(np.int64) + BOUNDARY_LENGTH
         self.cropped = int(np.count_nonzero(counts > self.max_residues))
+
+    def warn_of_crops(self, name: str) -> None:
         if self.cropped:
             warn_once(
-                f"{name}: {self.cropped:,} of {len(counts):,} sequences are cropped to a new window of "
+                f"{name}: {self.cropped:,} of {len(self):,} sequences are cropped to a new window of "
                 f"{self.max_residues:,} residues each epoch; raise dataset.max_tokens to keep them whole"
             )
 
