@@ -77,8 +77,6 @@ class EarlyStopping:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.evaluated_step = state["judged_step"]
-        if self.evaluated_step == 0 and self._config.at_start:
-            self.evaluated_step = None  # a run that resumes at step 0 starts its metrics file afresh
         if state["metric"] != self._config.metric:
             logger.warning("eval.metric was %s, so best and patience start anew.", state["metric"])
             self._checkpoints.forget_best()

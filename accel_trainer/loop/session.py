@@ -303,6 +303,7 @@ class Session:
     def restore(self, source: Path) -> None:
         self.saver.restore(self.checkpoint_objects(), source)
         self.models.start_ema()
+        self.tracking.is_resumed = True
         logger.info("Resumed at step %d from %s", self.state.step, source)
         before = None if self.training is None else self.training.engine.stored_precision
         if self.config.precision is None and before not in (None, now := self.accelerator.mixed_precision):

@@ -50,6 +50,7 @@ class RunTracking:
         self._file = MetricsFile(self._run_dir)
         self._writer: RunWriter | None = None
         self._services: list[Service] = []
+        self.is_resumed = False  # from a checkpoint, even one of step 0
         self._has_rewound = False
         self._last_split = TRAIN
         self.reconfigure(trackers, flat_config)
@@ -172,8 +173,8 @@ class RunTracking:
         return text
 
     def _rewind(self, step: int) -> None:
-        # At step 0 all records are from an earlier attempt, unless this Trainer has already recorded an evaluation.
-        last_kept = step if step or self._has_rewound else -1
+        # At step 0 the records are from an abandoned attempt, unless that is resumed or this Trainer has made them.
+        last_kept = step if step or self.is_resumed or self._has_rewound else -1
         self._background.stop()
         self._background.submit(self._file.rewind, last_kept)
         if self._writer is not None:

@@ -1,5 +1,7 @@
 """Evaluating checkpoints, the default predictions, token limits, and losses across the batch."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -98,6 +100,18 @@ def test_the_baseline_is_recorded_once_and_is_never_the_best():
         state = trainer.fit()
     losses = [(record["step"], record["loss"]) for record in read_metrics("run") if record["split"] == "eval"]
     assert [step for step, _ in losses] == [0, 1, 2] and losses[0][1] < state.best_metric
+
+
+def test_a_run_that_resumes_at_step_0_does_not_evaluate_its_baseline_again():
+    class Steps(Callback):
+        def on_evaluate(self, trainer, metrics):
+            evaluated.append(trainer.state.step)
+            trainer.request_stop()
+
+    evaluated, config = [], settings(train={"max_steps": 1}, eval={"at_start": True}, dir="run")
+    for _ in range(2):
+        Regressor(mlp(), points(8), points(8), config=config, callbacks=[Steps()]).fit()
+    assert evaluated == list(curve(Path("run"), split="eval")) == [0, 1]
 
 
 def test_a_metric_that_is_ranked_the_wrong_way_round_gets_a_warning(caplog):
