@@ -24,6 +24,9 @@ def test_it_behaves_like_a_gpu():
     model(tokens.to(DEVICE), tokens.to(DEVICE))["loss"].backward()
     assert torch.equal(model.embed.weight.grad.cpu(), on_host.embed.weight.grad)
 
+    for with_numbers in lambda t: (t | 1) ^ 6 >> t, lambda t: 7 % (t + 1) % 2.5, lambda t: 2**t * t.half() // 3:
+        torch.testing.assert_close(with_numbers(tokens.to(DEVICE)).cpu(), with_numbers(tokens), atol=0, rtol=0)
+
     x = torch.ones(2, 5, device=DEVICE)
     with torch.autocast(x.device.type, torch.bfloat16):
         assert (model.body(x).dtype, model.body(x).softmax(-1).dtype) == (torch.bfloat16, torch.float32)

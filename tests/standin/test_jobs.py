@@ -86,6 +86,11 @@ def test_a_transformers_model():
     assert [line for line in steps.during(ORDINARY) if not line.startswith("transformers/")] == []
     assert torch.equal(weights(LlamaForCausalLM.from_pretrained(trainer.export("export", "latest"))), weights(model))
 
+    model.model.requires_grad_(False).norm.requires_grad_(True)
+    config = settings(SIX_STEPS, dir="frozen", precision="bf16", checkpoint={"save_frozen": False})
+    for stop, step in (At(2), 2), (At(), 6):  # a resume checks the frozen weights on the device
+        assert Trainer(model, data, config=config, collate_fn=collate, callbacks=[stop]).fit().step == step
+
 
 class GAN(Trainer):
     def train_step(self, batches):

@@ -234,6 +234,7 @@ def _run_on_host(name, *args, **kwargs):
         return host
 
     host_args, host_kwargs = _map_tensors(to_host, args), _map_tensors(to_host, kwargs)
+    host_args = _with_numbers_as_tensors(operator, family, host_args)
     devices = {tensor.device for _, tensor in inputs.values()}
     if family not in _COPIES:
         _refuse_mixed_devices(operator, family, args, kwargs, devices)
@@ -259,6 +260,18 @@ def _run_on_host(name, *args, **kwargs):
     return _map_tensors(
         lambda host: inputs[id(host)][1] if id(host) in inputs else _as_device_tensor(host, target.index or 0), result
     )
+
+
+def _with_numbers_as_tensors(operator, family, args):
+    """In `x | 1` torch wraps the 1 in a tensor, which reaches a Python kernel as a number again."""
+    if torch._C._should_allow_numbers_as_tensors(family):
+        return args
+    args = list(args)
+    for index, (value, argument) in enumerate(zip(args, operator._schema.arguments, strict=False)):
+        if isinstance(value, int | float | complex) and str(argument.type) in ("Tensor", "Optional[Tensor]"):
+            other = next(tensor for tensor in args if isinstance(tensor, torch.Tensor))
+            args[index] = torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
+    return args
 
 
 def _refuse_mixed_devices(operator, family, args, kwargs, devices):
