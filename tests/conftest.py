@@ -4,6 +4,7 @@ from tests.support import hub_server
 hub_server.reserve()  # huggingface_hub reads its endpoint when it is imported
 
 import os
+import socket
 
 import pytest
 import torch
@@ -13,6 +14,12 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# An s3:// URL in a test must never reach AWS or use the developer's credentials. The mirror's tests start a server.
+_no_server = socket.socket()  # bound but not listening, so a connection to it is refused
+_no_server.bind(("127.0.0.1", 0))
+os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{_no_server.getsockname()[1]}"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ |= {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing"}
 
 
 def pytest_runtest_setup(item):

@@ -37,7 +37,7 @@ def everything_in(folder):
         (["model.api_key=${oc.env:NOT_SET_ANYWHERE,q7z}"], "q7z"),
         (["model.api_key=${oc.env:MY_VALUE,null}"], SECRET),
         (["config=c.yaml"], "q7z"),
-        (["model.note=redis://:q7z$@host", "checkpoint.mirror=s3://key:a/q7z@bucket"], "q7z"),
+        (["model.note=redis://:q7z$@host", "checkpoint.mirror=memory://key:a/q7z@bucket"], "q7z"),
     ],
 )
 def test_a_secret_is_used_but_never_written(arguments, secret, monkeypatch, caplog):
