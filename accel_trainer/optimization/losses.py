@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sized
+from dataclasses import dataclass
 from functools import cache
 from numbers import Real
 from typing import Any
@@ -13,6 +14,56 @@ from accel_trainer.errors import TrainingError
 from accel_trainer.means import Scalar
 
 logger = logging.getLogger(__name__)
+
+Weighted = tuple[dict[str, Scalar], Scalar]  # scalars of one micro-batch, and their weight
+
+
+@dataclass(frozen=True, slots=True)
+class Mean:
+    """A scalar of `compute_loss` or `eval_step` with a weight of its own: how many things `value` is the mean of.
+
+    Over micro-batches and processes it is averaged by that weight, so a per-token loss and a per-sentence score can
+    both be exact:
+
+        return {"loss": Mean(loss, tokens), "exact_match": Mean(hits.float().mean(), len(hits))}
+
+    A weight of 0 leaves the value out, even if it is NaN.
+    """
+
+    value: float | torch.Tensor
+    weight: float | torch.Tensor
+
+
+def as_mapping(result: Any) -> dict[str, Any]:
+    """A loss function's result as a new dict, in which a `Mean` as the loss has become "loss" and "weight"."""
+    output = dict(result) if type(result) is dict or isinstance(result, Mapping) else {"loss": result}
+    if isinstance(loss := output.get("loss"), Mean):
+        if output.get("weight") is not None:
+            raise TrainingError("the loss is a Mean and there is a 'weight' too; give the loss's weight only once")
+        output["loss"], output["weight"] = loss.value, checked_weight(loss.weight, "the weight of the loss's Mean")
+    return output
+
+
+def checked_weight(given: Any, name: str = "'weight'") -> Scalar:
+    """A number where that needs no wait for a device, and otherwise a 0-d tensor."""
+    is_on_host = isinstance(given, torch.Tensor) and given.is_cpu and given.numel() == 1
+    weight = float(given.item()) if is_on_host else as_scalar(given)
+    if weight is None or (isinstance(weight, float) and weight < 0):
+        raise TrainingError(f"{name} must be one number, 0 or more, but is {given!r}")
+    return weight
+
+
+def weighted_scalars(output: Mapping[str, Any], weight: Scalar, samples: int) -> tuple[list[Weighted], dict[str, Any]]:
+    """The plain scalars with `weight` and each `Mean` with its own, and the values that are not scalars."""
+    scalars, others = split_output(output, samples)
+    weighted = [(scalars, weight)]
+    for key in [key for key, value in others.items() if isinstance(value, Mean)]:
+        mean = others.pop(key)
+        if (value := as_scalar(mean.value)) is None:
+            raise TrainingError(f"the value of the Mean {key!r} is {describe(mean.value)}; give it the mean itself")
+        own_weight = checked_weight(mean.weight, f"the weight of the Mean {key!r}")
+        weighted.append(({str(key): value}, own_weight if samples else 0))
+    return weighted, others
 
 
 def call_model(model: Any, batch: Any) -> Any:
@@ -29,7 +80,7 @@ def call_model(model: Any, batch: Any) -> Any:
 
 def loss_in(output: Any, required: bool = True) -> dict[str, Any]:
     """The loss in a model's output, with its weight if it has one."""
-    if isinstance(output, torch.Tensor) and output.numel() == 1:
+    if isinstance(output, Mean) or (isinstance(output, torch.Tensor) and output.numel() == 1):
         return {"loss": output}
     if isinstance(output, tuple) and output and not hasattr(output, "loss") and as_scalar(output[0]) is not None:
         return {"loss": output[0]}
@@ -60,6 +111,8 @@ def split_output(output: Mapping[str, Any], samples: int) -> tuple[dict[str, Sca
             scalars[str(key)] = scalar
             continue
         others[key] = value
+        if isinstance(value, Mean):
+            continue
         if samples and (isinstance(value, Mapping) or not isinstance(value, Sized) or len(value) != samples):
             _warn_once(f"{key!r} is not logged: it is neither a number or 0-d tensor, nor one entry for each sample.")
     return scalars, others

@@ -1,0 +1,195 @@
+"""A loss as a sum of terms, each of which is one reduction divided by a count, and how torch's functions make them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, IntFlag, auto
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_trainer.means import Scalar
+from accel_trainer.optimization.weight_rules import IGNORED_LABEL, Path, count_targets
+
+
+class Kind(Enum):
+    MEAN = auto()
+    SUM = auto()
+    NONLINEAR = auto()  # such as the square root of a mean, or the ratio of two sums
+    UNKNOWN = auto()
+
+
+class Origin(IntFlag):
+    """What is known about how a tensor was computed."""
+
+    NONE = 0
+    BATCH = auto()  # from the batch
+    PARAMETERS = auto()  # differentiably, from the model's parameters
+    SELECTED = auto()  # its length depends on the data, as after indexing with a mask
+    PAIRS = auto()  # from a matrix that compares each sample with the others
+    AVERAGED = auto()  # already divided by something that may be the size of the batch
+    MASKED = auto()  # by an operation that can write the ignored label
+
+
+@dataclass(frozen=True)
+class BatchView:
+    """A tensor that holds entries of one tensor of the batch, rearranged but unchanged."""
+
+    path: Path
+    positions: Callable[[], Tensor]  # makes the same rearrangement of the entries' numbers
+    version: int  # tells whether the tensor has since been changed in place
+    compared_with: float | None = None  # the tensor is `entries != compared_with`
+
+
+@dataclass(frozen=True)
+class Term:
+    """`scale * reduced / (number * divisors)`, where `reduced` is the result of `operation`."""
+
+    operation: str
+    kind: Kind
+    reduced: Tensor
+    origin: Origin = Origin.NONE
+    scale: Scalar = 1.0
+    number: float = 1  # the part of the denominator that comes from shapes and Python numbers
+    divisors: tuple["Divisor", ...] = ()  # the part that comes from tensors
+    shape: tuple[int, ...] | None = None  # of what was reduced, if all of its elements count
+    view: BatchView | None = None  # what was reduced, if that is a part of the batch
+    resolve: Callable[[], tuple["Term", ...]] | None = None  # for the result of compiled code: finds its real terms
+
+    def count(self) -> Scalar:
+        """What the term is a mean over."""
+        if self.number == 1 and len(self.divisors) == 1:
+            return self.divisors[0].count()
+        return math.prod((divisor.count() for divisor in self.divisors), start=self.number)
+
+
+@dataclass(frozen=True)
+class Divisor:
+    count: Callable[[], Scalar]  # not computed before it is needed
+    origin: Origin = Origin.NONE
+    view: BatchView | None = None  # the count is of these entries: those that are not `ignored`, or else their sum
+    ignored: float | None = None
+    class_weights: Tensor | None = None
+    targets: tuple[int, ...] | None = None  # the shape of a cross-entropy's targets
+
+
+Describe = Callable[[Any], tuple[Origin, BatchView | None]]
+
+_WITH_TARGETS = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}  # the position of the targets
+_OF_ELEMENTS = {
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "poisson_nll_loss",
+    "gaussian_nll_loss",
+    "soft_margin_loss",
+    "hinge_embedding_loss",
+    "margin_ranking_loss",
+    "kl_div",
+}
+_OF_ROWS = {
+    "cosine_embedding_loss",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
+}
+REDUCTIONS = {"mean", "sum", "nansum", "count_nonzero", "ctc_loss", *_WITH_TARGETS, *_OF_ELEMENTS, *_OF_ROWS}
+
+
+def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: Origin, describe: Describe) -> Term:
+    """The term for a call of one of `REDUCTIONS` that gave a single number."""
+    values = args[0]
+    own_origin, view = describe(values)
+    origin = origin & ~Origin.SELECTED | own_origin & Origin.SELECTED
+    term = Term(name, Kind.UNKNOWN, reduced, origin)
+    reduction = kwargs.get("reduction", "mean")
+    if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
+        return term
+    if name in ("sum", "nansum", "count_nonzero") or reduction == "sum":
+        return replace(term, kind=Kind.SUM, view=view if name == "sum" else None)
+    if reduction not in ("mean", "batchmean"):
+        return term
+
+    shape = tuple(values.shape)
+    if name in _WITH_TARGETS:
+        targets = args[_WITH_TARGETS[name]] if len(args) > _WITH_TARGETS[name] else kwargs["target"]
+        if not targets.is_floating_point():
+            ignored, weights = kwargs.get("ignore_index"), kwargs.get("weight")
+            ignored = IGNORED_LABEL if ignored is None else ignored
+            target_origin, target_view = describe(targets)
+            if describe(weights)[0] & Origin.BATCH:
+                target_view = None  # such weights differ from batch to batch
+            divisor = Divisor(
+                lambda: count_targets(targets, ignored, weights),
+                target_origin,
+                target_view,
+                ignored,
+                weights,
+                tuple(targets.shape),
+            )
+            return replace(term, kind=Kind.MEAN, divisors=(divisor,))
+        shape = shape[:1] + shape[2:] if len(shape) > 1 else ()  # class probabilities
+    elif name == "ctc_loss":
+        shape = shape[1:-1]
+    elif name in _OF_ROWS:
+        shape = shape[:-1]
+    elif reduction == "batchmean":
+        shape = shape[:1]
+    elif name in ("mse_loss", "l1_loss", "huber_loss") and kwargs.get("weight") is not None:
+        return term
+    return replace(term, kind=Kind.MEAN, number=math.prod(shape), shape=shape)
+
+
+def scaled(terms: tuple[Term, ...], factor: Scalar) -> tuple[Term, ...]:
+    factor = factor.detach() if isinstance(factor, Tensor) else factor
+    return tuple(replace(term, scale=term.scale * factor) for term in terms)
+
+
+def divided_by_number(terms: tuple[Term, ...], number: float, samples: int | None) -> tuple[Term, ...]:
+    """A sum becomes a mean, and a mean is only scaled, unless the means are those of single samples."""
+    if not number:
+        return terms
+    divided = []
+    for term in terms:
+        term = replace(term, scale=term.scale / number)
+        if term.kind is Kind.SUM or term.operation in ("sum", "nansum"):
+            term = replace(term, kind=Kind.MEAN, number=term.number * abs(number))
+        divided.append(term)
+    return over_samples(tuple(divided), samples) if samples and number == samples else tuple(divided)
+
+
+def over_samples(terms: tuple[Term, ...], samples: int) -> tuple[Term, ...]:
+    """The terms have been divided by the number of samples. If each is one sample's mean, the samples count alike."""
+    means = [term for term in terms if term.kind is Kind.MEAN and (term.shape is not None or term.divisors)]
+    covers_batch = any(
+        divisor.view is not None or (samples > 1 and (divisor.targets or ())[:1] == (samples,))
+        for term in means
+        for divisor in term.divisors
+    )
+    if not means or covers_batch or len(means) % samples:
+        return terms
+    value = torch.stack([(term.reduced.float() * term.scale).reshape(()).abs() for term in means]).sum()
+    origin = reduce(or_, (term.origin for term in means)) & ~Origin.SELECTED
+    others = [term for term in terms if not any(term is mean for mean in means)]
+    return Term("mean", Kind.MEAN, value, origin, number=samples, shape=(samples,)), *others
+
+
+def divided_by_count(terms: tuple[Term, ...], divisor: Divisor, value: Tensor) -> tuple[Term, ...]:
+    """`value` is what was divided by, which may be the count with a guard against 0."""
+    return tuple(
+        replace(
+            term,
+            kind=Kind.MEAN if term.kind is Kind.SUM else term.kind,
+            divisors=(*term.divisors, divisor),
+            shape=None,
+        )
+        for term in scaled(terms, torch.reciprocal(value.detach().float()))
+    )

@@ -1,0 +1,390 @@
+"""Watching one call of a loss function, to see which reductions its result is made of.
+
+A `TorchFunctionMode` sees each torch call with its arguments. It changes no result, and works without gradients too.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from accel_trainer.optimization.weight_rules import IGNORED_LABEL, tensors_of
+from accel_trainer.optimization.weight_terms import (
+    REDUCTIONS,
+    BatchView,
+    Divisor,
+    Kind,
+    Origin,
+    Term,
+    divided_by_count,
+    divided_by_number,
+    over_samples,
+    reduction_term,
+    scaled,
+)
+from accel_trainer.seeding import borrowed_generators
+
+FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that padding is not taken for one of them
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Names of torch's functions, without their leading and trailing underscores.
+_CASTS = _words("to float double half bfloat16 long int bool type type_as contiguous clone detach cpu cuda as_tensor")
+_REARRANGING = _words("view reshape flatten ravel squeeze unsqueeze transpose permute t pad cat concat getitem")
+_KEEPS_ONE_NUMBER = _CASTS | _words("view reshape flatten squeeze unsqueeze getitem nan_to_num mean sum")
+_DIVISIONS = _words("div truediv itruediv idiv divide true_divide")
+_NONLINEAR = _words("sqrt rsqrt log log2 log10 log1p exp pow square reciprocal rtruediv rdiv sigmoid tanh")
+_SELECTING = _words("masked_select nonzero argwhere unique")
+_PAIRING = _words("matmul mm einsum cdist linear inner cosine_similarity")
+_READS = _words("item int float index tolist")
+_SHAPE_ONLY = _words("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor")
+# Without gradients these take a fused path, which any mode turns off, and which rounds differently.
+_HAVE_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+@dataclass(frozen=True)
+class _Number:
+    """A tensor of one element, or a stack of such."""
+
+    terms: tuple[Term, ...]
+    unguarded: Tensor | None = None  # for `count.clamp(min=1)` and `count + 1e-8`, the count
+
+
+class LossTracer(TorchFunctionMode):
+    """With `thorough`, it also follows where each tensor comes from, which makes a call several times as slow."""
+
+    def __init__(self, batch: Any, samples: int, thorough: bool = True) -> None:
+        super().__init__()
+        self.samples, self._thorough = max(samples, 1), thorough
+        # A loop over the samples is recognized by its division by their number. Its rule then needs no tracing.
+        self._loop_length = self.samples if thorough else None
+        self.numbers_read: set[float] = set()  # from the batch's tensors, as by `mask.sum().item()`
+        self.saw_compiled_loss = False
+        self._numbers: dict[int, tuple[Tensor, _Number]] = {}  # by id; holding the tensor keeps its id from reuse
+        self._origins, self._views = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
+        self.batch_tensors = list(tensors_of(batch, samples))
+        for path, tensor in self.batch_tensors:
+            self._origins[tensor] = Origin.BATCH
+            if path is not None and tensor.layout == torch.strided and not tensor.is_nested:
+                self._views[tensor] = BatchView(path, _numbering(tensor.shape), _version(tensor))
+
+    @contextmanager
+    def watching(self, modules: Iterable[Any]) -> Iterator[None]:
+        """`modules` are those whose compiled or fused code must run as it would without the tracer."""
+        with ExitStack() as stack:
+            for module in modules:
+                self._step_aside_for(module, stack)
+            with self:
+                yield
+
+    def terms_of(self, loss: Any) -> tuple[Term, ...]:
+        """Empty if the tracer did not see how `loss` was made."""
+        terms: list[Term] = []
+        for term in self._terms(loss):
+            terms += [term] if term.resolve is None else scaled(term.resolve(), term.scale) or [term]
+        return tuple(terms)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        try:
+            if self._thorough:
+                self._follow(func.__name__.strip("_"), func, args, kwargs, result)
+            elif isinstance(result, Tensor) and (result.numel() == 1 or func is torch.stack):
+                self._note_number(func.__name__.strip("_"), args, kwargs, result, Origin.NONE)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+            self._numbers.pop(id(result), None)  # an unusual tensor or call must not stop a job; it stays unknown
+        return result
+
+    # Where each tensor comes from.
+
+    def _follow(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if name in _READS and isinstance(result, Real) and self._origin(args[0]) & Origin.BATCH:
+            self.numbers_read.add(float(result))
+        outputs = [args[0]] if name == "setitem" else list(_tensors([result]))
+        if not outputs or name in _SHAPE_ONLY:
+            return
+        inputs = list(_tensors([args[0]] if name in _CASTS and args else [*args, *kwargs.values()]))
+        origin = self._origin_of_call(name, args, kwargs, inputs, outputs[0])
+        selected = [each.shape[:1] for each in inputs if self._origin(each) & Origin.SELECTED]
+        if isinstance(result, Tensor) and not result.is_nested:
+            view = self._view_after(name, func, args, kwargs, result)
+            self._note_number(name, args, kwargs, result, origin)
+            if view is not None:
+                self._views[result] = view
+        for output in outputs:
+            own = origin
+            if selected and (name in _REARRANGING or output.is_nested or output.shape[:1] in selected):
+                own |= Origin.SELECTED
+            if name == "detach" or not (output.is_floating_point() or output.is_complex()):
+                own &= ~Origin.PARAMETERS
+            if own:
+                self._origins[output] = own
+
+    def _origin_of_call(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], output: Tensor) -> Origin:
+        origins, origin = [self._origin(each) for each in inputs], Origin.NONE
+        for each in origins:
+            origin |= each & ~Origin.SELECTED
+        if not origin & Origin.BATCH or any(each.is_nested for each in (output, *inputs)):
+            return origin
+        by_mask = name == "getitem" and any(each.dtype == torch.bool for each in inputs[1:])
+        if by_mask or name in _SELECTING or (name == "where" and len(args) == 1):
+            origin |= Origin.SELECTED
+        if any(type(each) is int and each == IGNORED_LABEL for each in (*args, *kwargs.values())):
+            origin |= Origin.MASKED
+        if name in _PAIRING and output.shape == (self.samples, self.samples) and self.samples > 1:
+            from_batch = [each for each in origins if each & Origin.BATCH and each & Origin.PARAMETERS]
+            origin |= Origin.PAIRS if len(from_batch) > 1 else Origin.NONE
+        if name in ("diag", "diagonal", "trace"):
+            origin &= ~Origin.PAIRS
+        if output.ndim and len(args) + len(kwargs) > 1 and self._averages(name, args, kwargs):
+            origin |= Origin.AVERAGED
+        return origin
+
+    def _averages(self, name: str, args: Any, kwargs: Any) -> bool:
+        """As in `x.mean(0).sum()` or `(x / len(x)).sum()`, which are no sums over the batch."""
+        other = args[1] if len(args) > 1 else kwargs.get("dim")
+        if name in ("mean", "softmax"):
+            return 0 in (other if isinstance(other, tuple | list) else [other]) or args[0].ndim == 1
+        if name not in _DIVISIONS:
+            return False
+        if isinstance(other, Tensor):
+            return other.numel() == 1 and bool(self._origin(other) & Origin.BATCH)
+        return other in (self.samples, args[0].numel()) or other in self.numbers_read
+
+    def _origin(self, value: Any) -> Origin:
+        if not isinstance(value, Tensor):
+            return Origin.NONE
+        return Origin.PARAMETERS if isinstance(value, nn.Parameter) else self._origins.get(value, Origin.NONE)
+
+    def _view(self, value: Any) -> BatchView | None:
+        view = self._views.get(value) if isinstance(value, Tensor) else None
+        return view if view is not None and view.version == _version(value) else None
+
+    def _view_after(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> BatchView | None:
+        if not args or (name not in _CASTS and name not in _REARRANGING and name != "ne"):
+            return None
+        parts = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
+        from_batch = [part for part in parts if self._origin(part)]
+        if len(from_batch) != 1 or (view := self._view(from_batch[0])) is None:
+            return None
+        view, rest = replace(view, version=_version(result)), args[1:]
+        if name in _CASTS:
+            return view
+        if name == "ne":
+            is_plain = len(rest) == 1 and isinstance(rest[0], int | float) and view.compared_with is None
+            return replace(view, compared_with=rest[0]) if is_plain else None
+        if list(_tensors([*rest, *kwargs.values()])) or (name == "getitem" and _picks_rows(rest[0])):
+            return None
+        if any(isinstance(each, torch.dtype) for each in rest):
+            return None
+        earlier, is_list = view.positions, isinstance(args[0], list | tuple)
+        shapes = [None if part is from_batch[0] else part.shape for part in parts]
+
+        def positions() -> Tensor:
+            numbered = [
+                earlier().contiguous() if shape is None else torch.zeros(shape, dtype=torch.long) for shape in shapes
+            ]
+            return func(numbered if is_list else numbered[0], *rest, **kwargs)
+
+        return replace(view, positions=positions)
+
+    # Arithmetic on single numbers.
+
+    def _terms(self, value: Any) -> tuple[Term, ...]:
+        return self._numbers[id(value)][1].terms if id(value) in self._numbers else ()
+
+    def _note_number(self, name: str, args: Any, kwargs: Any, result: Tensor, origin: Origin) -> None:
+        if not args:
+            return
+        number = None
+        if name == "stack" and result.ndim == 1 and all(self._terms(part) for part in args[0]):
+            number = _Number(tuple(term for part in args[0] for term in self._terms(part)))
+        elif result.shape not in ((), (1,)):
+            return
+        elif any(id(each) in self._numbers for each in args):
+            number = self._arithmetic(name, args, kwargs, result, origin)
+        elif name in REDUCTIONS and result.ndim == 0 and isinstance(args[0], Tensor) and not args[0].is_nested:
+            term = reduction_term(name, args, kwargs, result.detach().clone(), origin, self._describe)
+            number = _Number((term,))
+        if number is not None:
+            self._numbers[id(result)] = result, number
+
+    def _describe(self, value: Any) -> tuple[Origin, BatchView | None]:
+        return self._origin(value), self._view(value)
+
+    def _arithmetic(self, name: str, args: Any, kwargs: Any, result: Tensor, origin: Origin) -> _Number:
+        first, second = args[0], args[1] if len(args) > 1 else kwargs.get("other")
+        left, right = self._terms(first), self._terms(second)
+
+        def opaque(kind: Kind) -> tuple[Term, ...]:
+            return (Term(name, kind, result.detach().clone(), origin),)
+
+        if left and first.numel() > 1:  # a stack
+            if name == "mean":
+                terms = scaled(left, 1 / len(first))
+                return _Number(over_samples(terms, self.samples) if len(first) == self._loop_length else terms)
+            return _Number(left if name == "sum" else opaque(Kind.UNKNOWN))
+        if left and name in _KEEPS_ONE_NUMBER:
+            return self._numbers[id(first)][1]
+        if name in ("add", "radd", "iadd", "sub", "rsub", "isub", "subtract"):
+            terms = left + right
+            for other in (first, second):
+                if isinstance(other, Tensor) and not self._terms(other) and self._origin(other) & Origin.PARAMETERS:
+                    terms += (Term(name, Kind.UNKNOWN, other.detach().clone(), self._origin(other)),)
+            is_guard = isinstance(second, float) and abs(second) <= 1e-3 and result is not first
+            return _Number(terms, self._unguarded(first) if is_guard else None)
+        if name in ("neg", "negative"):
+            return _Number(left)
+        if name in ("mul", "rmul", "imul", "multiply"):
+            if left and right:
+                return _Number(opaque(Kind.NONLINEAR if self._are_learned(first, second) else Kind.UNKNOWN))
+            return _Number(scaled(left, second) if left else scaled(right, first))
+        if name in _DIVISIONS and left:
+            if not isinstance(second, Tensor):
+                return _Number(divided_by_number(left, second, self._loop_length))
+            if self._are_learned(second):
+                return _Number(opaque(Kind.NONLINEAR))
+            is_scale = not right and all(term.kind is not Kind.SUM for term in left)
+            if is_scale or self._origin(second) & Origin.PARAMETERS or second.requires_grad:
+                return _Number(scaled(left, second.detach().float().reciprocal()))
+            return _Number(divided_by_count(left, self._divisor(second), second))
+        floor = second if second is not None else kwargs.get("min")
+        if name in ("clamp", "clip", "clamp_min", "maximum", "max") and floor is not None and result is not first:
+            is_guard = len(args) + len(kwargs) == 2 and (isinstance(floor, Tensor) or floor <= 1)
+            return _Number(opaque(Kind.UNKNOWN), self._unguarded(first) if is_guard else None)
+        return _Number(opaque(Kind.NONLINEAR if name in _NONLINEAR else Kind.UNKNOWN))
+
+    def _are_learned(self, *values: Tensor) -> bool:
+        return all(Origin.BATCH | Origin.PARAMETERS in self._origin(value) for value in values)
+
+    def _unguarded(self, count: Tensor) -> Tensor:
+        known = self._numbers[id(count)][1].unguarded if id(count) in self._numbers else None
+        return count if known is None else known
+
+    def _divisor(self, value: Tensor) -> Divisor:
+        count = self._unguarded(value)
+        terms, fixed = self._terms(count), count.detach().reshape(()).clone()
+        is_plain_sum = len(terms) == 1 and terms[0].kind is Kind.SUM and type(terms[0].scale) is float
+        view = terms[0].view if is_plain_sum else None
+        return Divisor(lambda: fixed, self._origin(count), view, None if view is None else view.compared_with)
+
+    # Code that the tracer must stay out of.
+
+    def _step_aside_for(self, module: Any, stack: ExitStack) -> None:
+        eager: Callable[..., Any] | None = None
+        if hasattr(module, "_modules") and "_orig_mod" in module._modules:  # torch.compile(module)
+            attribute, eager = "forward", module._orig_mod
+        elif getattr(module, "_compiled_call_impl", None) is not None:  # module.compile()
+            attribute, eager = "_compiled_call_impl", module._call_impl
+        elif isinstance(module, _HAVE_FAST_PATH) and not torch.is_grad_enabled():
+            attribute = "forward"
+        else:
+            return
+        original, own = getattr(module, attribute), vars(module)
+
+        def untraced(*args: Any, **kwargs: Any) -> Any:
+            if _get_current_function_mode() is not self:
+                return original(*args, **kwargs)
+            with _pop_mode_temporarily():
+                output = original(*args, **kwargs)
+                self._note_untraced(module, eager, args, kwargs, output)
+            return output
+
+        stack.callback(own.__setitem__, attribute, original) if attribute in own else stack.callback(own.pop, attribute)
+        own[attribute] = untraced
+
+    def _note_untraced(self, module: nn.Module, eager: Any, args: Any, kwargs: Any, output: Any) -> None:
+        origin = Origin.BATCH | Origin.PARAMETERS
+        replayed: list[list[Tensor]] = []
+
+        def resolve(index: int) -> tuple[Term, ...]:
+            """A loss inside compiled code is seen by running that code once more, uncompiled."""
+            self.saw_compiled_loss = True
+            if not replayed:
+                with leaving_no_trace(module, outputs[index].device), torch.no_grad(), self:
+                    replayed.append(_output_tensors(eager(*args, **kwargs)))
+            return self._terms(replayed[0][index]) if len(replayed[0]) == len(outputs) else ()
+
+        outputs = _output_tensors(output)
+        for index, tensor in enumerate(outputs):
+            is_learned = tensor.is_floating_point()
+            self._origins[tensor] = origin if is_learned else Origin.BATCH
+            if is_learned and tensor.ndim == 0 and eager is not None and self._thorough:
+                term = Term("compiled", Kind.UNKNOWN, tensor.detach().clone(), origin)
+                self._numbers[id(tensor)] = tensor, _Number((replace(term, resolve=lambda i=index: resolve(i)),))  # type: ignore[misc]
+
+
+def modules_to_step_aside_for(module: Any) -> Iterator[Any]:
+    """The outermost compiled or fused modules."""
+    if not isinstance(module, nn.Module):
+        return
+    if "_orig_mod" in module._modules or module._compiled_call_impl is not None or isinstance(module, _HAVE_FAST_PATH):
+        yield module
+        return
+    for child in module.children():
+        yield from modules_to_step_aside_for(child)
+
+
+@contextmanager
+def leaving_no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """Afterwards the modules' modes, attributes and buffers, and the random generators, are as they were."""
+    parts = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
+    values = [value for _, attributes, _ in parts for value in attributes.items()]
+    lists = [(value, list(value)) for _, value in values if type(value) is list]
+    generators = [(value, value.get_state()) for _, value in values if isinstance(value, torch.Generator)]
+    # Larger buffers are quantized weights or masks, which no forward pass changes.
+    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers() if buffer.numel() <= 2**22]
+    try:
+        with borrowed_generators(device):
+            yield
+    finally:
+        for part, attributes, own_buffers in parts:
+            vars(part).clear()
+            vars(part).update(attributes)
+            part._buffers.clear()  # type: ignore[attr-defined]
+            part._buffers.update(own_buffers)  # type: ignore[attr-defined]
+        for value, items in lists:
+            value[:] = items
+        for generator, state in generators:
+            generator.set_state(state)
+        for buffer, saved in buffers:
+            if buffer.shape == saved.shape and buffer.layout == torch.strided and 0 not in buffer.stride():
+                buffer.data.copy_(saved)  # through `data`, since a backward pass to come may have saved the buffer
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            yield from _tensors(value[:1024])
+
+
+def _output_tensors(output: Any) -> list[Tensor]:
+    return [tensor for _, tensor in tensors_of(output, 0)]
+
+
+def _numbering(shape: torch.Size) -> Callable[[], Tensor]:
+    return lambda: torch.arange(FIRST_POSITION, FIRST_POSITION + shape.numel(), device="cpu").view(shape)
+
+
+def _picks_rows(index: Any) -> bool:
+    """With one sample in the batch, `labels[0]` holds all the labels, but in a larger batch it would not."""
+    first = index[0] if isinstance(index, tuple) and index else index
+    return not (first is Ellipsis or first is None or first == slice(None))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,305 @@
+"""The start-up check finds what a loss is a mean over, or says that it is none."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from accel_trainer import AccelTrainerError, Mean, Trainer, distributed, set_seed
+from tests.checks.jobs import (
+    FROZEN,
+    MEANS,
+    OTHERS,
+    Gradients,
+    Net,
+    cross_entropy,
+    plain,
+    rows,
+    stacked,
+    token_losses,
+    trainer_for,
+    warnings_logged,
+)
+from tests.support.fsdp import turn_on_fsdp2
+from tests.support.processes import run_processes
+from tests.support.standin import StepReads, on_standin
+from tests.support.toys import SGD, At, curve, relative_error, settings, trained
+
+# Three batches in which nothing is ignored, so that all rules agree, and then two that tell them apart.
+LATE = rows((6,) * 18 + (1, 6, 2, 5, 6, 3) + (2, 2, 4, 6, 1, 5))
+
+
+def check_exact(loss, data, micro, tolerance=1e-5, reference=None, **options):
+    gradients = Gradients()
+    with warnings_logged() as warnings:
+        trainer = trainer_for(loss, data, FROZEN, data_section(micro), callbacks=[gradients], **options)
+        assert trainer.fit().skipped_steps == 0
+        evaluated = trainer.evaluate(data)["loss"]
+    assert len(gradients.steps) == -(-len(data) // 6)
+    for step, gradient in enumerate(gradients.steps):
+        assert relative_error(gradient, plain(reference or loss, data[6 * step : 6 * step + 6])[1]) < tolerance, step
+    assert evaluated == pytest.approx(plain(reference or loss, data)[0], rel=tolerance)
+    assert warnings == []
+    return trainer
+
+
+def data_section(micro):
+    return {"data": {"micro_batch_size": micro}}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean_over_one_count_is_exact_even_if_the_first_batches_hide_the_count(name):
+    trainer = check_exact(MEANS[name], LATE, 1)
+    assert trainer.calls == 2 * len(LATE)  # training and evaluation, and never once more
+    check_exact(MEANS[name], LATE[18:] + LATE[:6], 4, in_model=True)
+
+
+@pytest.mark.parametrize("words", OTHERS)
+@pytest.mark.parametrize("in_model", [False, True])
+def test_a_loss_that_cannot_be_cut_gets_one_warning_and_only_when_it_is_cut(words, in_model):
+    with warnings_logged() as warnings:
+        trainer = trainer_for(OTHERS[words], rows(), train={"max_steps": 3}, in_model=in_model)
+        trainer.fit()
+        assert warnings == []
+        trainer.config.train.max_steps, trainer.config.data.micro_batch_size = 6, 4
+        trainer.fit()
+    (warning,) = [each for each in warnings if "the resumed run had" not in each]
+    assert words in warning and warning in (trainer.run_dir / "train.log").read_text()
+
+
+def test_counts_that_differ_only_in_later_batches_are_still_reported():
+    with warnings_logged() as warnings:
+        trainer_for(OTHERS["different counts"], LATE, data_section(2)).fit()
+    assert len(warnings) == 1 and "different counts" in warnings[0]
+
+
+def test_samples_that_affect_each_other_inside_the_model_are_measured():
+    with warnings_logged() as warnings:
+        centered = lambda z, b: cross_entropy(z - z.mean(0), b["labels"])  # noqa: E731
+        trainer_for(centered, rows(), data_section(3), in_model=True).fit()
+    assert len(warnings) == 1 and "samples may affect each other" in warnings[0]
+
+
+class FusedMean(torch.autograd.Function):
+    """Stands for a fused kernel, whose arithmetic no torch function shows."""
+
+    @staticmethod
+    def forward(context, losses):
+        context.shape = losses.shape
+        return torch.tensor(losses.detach().numpy().mean())
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient / context.shape.numel()).expand(context.shape)
+
+
+def test_a_loss_that_cannot_be_watched_is_decided_by_gradients_or_else_only_logged():
+    loss = lambda z, b: FusedMean.apply(token_losses(z, b))  # noqa: E731
+    check_exact(loss, rows(), 3, in_model=True)
+    with warnings_logged() as warnings:
+        trainer = trainer_for(loss, rows(), data_section(3))
+        trainer.fit()
+    assert warnings == [] and "could not decide" in (trainer.run_dir / "train.log").read_text()
+
+
+def test_a_penalty_on_the_weights_is_no_second_count():
+    class Penalized(Trainer):
+        def compute_loss(self, batch):
+            penalty = sum(parameter.square().sum() for parameter in self.model.parameters())
+            return cross_entropy(self.model(batch["x"]), batch["void"], ignore_index=255) + 0.1 * penalty
+
+    with warnings_logged() as warnings:
+        whole, cut = (trained(Penalized(Net(), rows(), config=settings(SGD, data_section(n)))) for n in (None, 1))
+    assert relative_error(cut, whole) < 1e-6 and warnings == []
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_where_the_first_guess_is_right_the_check_changes_no_bit(in_model):
+    """Here the true count is 5 targets a row, and the guess 6."""
+    loss, data = MEANS["shifted"], rows((6,) * 18)
+    stated = lambda z, b: Mean(loss(z, b), b["labels"].numel())  # noqa: E731
+    checked = trainer_for(loss, data, data_section(4), dropout=0.3, in_model=in_model)
+    unchecked = trainer_for(stated, data, data_section(4), dropout=0.3)
+    assert torch.equal(trained(checked), trained(unchecked))
+    assert checked.evaluate(data) == unchecked.evaluate(data)
+
+
+def test_the_extra_passes_leave_the_models_buffers_and_attributes_alone():
+    class Counting(Net):
+        def __init__(self):
+            super().__init__(MEANS["targets"])
+            self.calls = 0
+            self.register_buffer("seen", torch.zeros(()))
+
+        def forward(self, x, **batch):
+            self.calls, _ = self.calls + 1, self.seen.add_(len(x))
+            return super().forward(x, **batch)
+
+    model = Counting()
+    Trainer(model, rows(), config=settings(data_section(3))).fit()
+    assert (model.calls, model.seen.item(), model.training) == (2, 6, True)
+
+
+def test_watching_an_evaluation_keeps_the_fused_path_of_torchs_transformer():
+    class Encoding(Trainer):
+        def eval_step(self, batch):
+            return {"loss": (states := self.model(batch["x"])).square().mean(), "states": states}
+
+    set_seed(0)
+    model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    with torch.no_grad():
+        expected = model(stacked(rows())["x"])
+    assert torch.equal(Encoding(model, config=settings()).predict(rows())["states"], expected)
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("name", ["class weights", "selected", "sum over batch size"])
+def test_a_resume_in_the_midst_of_the_check_gives_the_same_bits(name):
+    def run(folder, *stops):
+        options = {"run": {"dir": folder}, "callbacks": [At(*stops)], "dropout": 0.2}
+        return trainer_for(MEANS[name], LATE[18:] + LATE[:12], data_section(4), in_model=True, **options)
+
+    run("broken", 1).fit()
+    run("broken", 3).fit()
+    assert torch.equal(trained(run("broken")), trained(run("whole")))
+
+
+def test_the_log_names_the_rule_once():
+    trainer = check_exact(MEANS["ignore index"], LATE, 2)
+    assert (trainer.run_dir / "train.log").read_text().count("void other than 255") == 1
+
+
+def test_bf16_and_compiled_models_are_checked_too(monkeypatch):
+    from torch._dynamo.testing import CompileCounter
+
+    counter, real_compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: real_compile(model, backend=counter))
+    torch.compiler.reset()
+    for in_model in (False, True):
+        check_exact(MEANS["ignore index"], LATE[12:], 1, 2e-2, in_model=in_model, compile=True, precision="bf16")
+    assert counter.frame_count == 4  # each of the two models for training and for evaluation
+
+
+def test_a_loss_function_that_the_user_compiled_still_runs():
+    torch.compiler.reset()
+    check_exact(torch.compile(MEANS["targets"], backend="eager", fullgraph=True), rows(), 3, reference=MEANS["targets"])
+
+
+def masked_mean(logits, batch):
+    """0 / 0 for a sample without targets."""
+    return (logits.square().sum(2) * batch["mask"]).sum() / batch["mask"].sum()
+
+
+def stated_masked_mean(logits, batch):
+    return Mean(masked_mean(logits, batch), batch["mask"].sum())
+
+
+WITH_EMPTY = rows((3, 0, 6, 0, 0, 2) * 4)
+
+
+@pytest.mark.parametrize("loss", [masked_mean, stated_masked_mean])
+def test_a_micro_batch_of_weight_0_adds_nothing_even_if_its_gradient_is_nan(loss):
+    check_exact(loss, WITH_EMPTY, 1, reference=masked_mean)
+
+
+@on_standin
+def test_after_the_check_a_step_reads_nothing_from_the_device():
+    for loss, reference in [
+        (stated_masked_mean, masked_mean),
+        (MEANS["class weights"], None),
+        (MEANS["masked in place"], None),
+    ]:
+        reads, gradients = StepReads(), Gradients()
+        trainer_for(loss, WITH_EMPTY, data_section(2), callbacks=[reads]).fit()
+        assert reads.during([3, 4]) == {}
+        trainer_for(loss, WITH_EMPTY[:18], FROZEN, data_section(1), callbacks=[gradients]).fit()
+        assert relative_error(gradients.steps[-1], plain(reference or loss, WITH_EMPTY[12:18])[1]) < 1e-5
+
+
+def with_scores(logits, batch):
+    whole = (batch["mask"].sum(1) == 6).float()
+    tokens = batch["mask"].sum()
+    first = (batch["labels"] == 1).sum() / tokens
+    return {
+        "loss": Mean(cross_entropy(logits, batch["labels"]), tokens),
+        "whole": Mean(whole.mean(), len(whole)),
+        "first": first,
+    }
+
+
+def check_means(micro):
+    trainer, batch = trainer_for(with_scores, rows(), FROZEN, data_section(micro)), stacked(rows())
+    trainer.fit()
+    expected = {"loss": plain(MEANS["targets"], rows())[0], "whole": 1 / 3, "first": (batch["labels"] == 1).sum() / 23}
+    assert trainer.evaluate(rows()) == pytest.approx({key: float(value) for key, value in expected.items()})
+    if distributed.is_main():
+        assert curve(trainer.run_dir, "whole")[1] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("micro", [None, 1, 4])
+def test_each_mean_is_averaged_by_its_own_weight(micro):
+    check_means(micro)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda z, b: {"loss": Mean(z.mean(), 1), "weight": 2}, "only once"),
+        (lambda z, b: Mean(z.mean(), -1), "0 or more"),
+        (lambda z, b: {"loss": z.mean(), "score": Mean(z, 1)}, "Mean 'score' is a tensor of shape"),
+        (lambda z, b: {"loss": z.mean(), "score": Mean(0.5, b["mask"])}, "weight of the Mean 'score'"),
+    ],
+)
+def test_a_mean_that_is_wrongly_made_is_refused(loss, message):
+    with pytest.raises(AccelTrainerError, match=message):
+        trainer_for(loss, rows()).fit()
+
+
+class TwoCounts(Trainer):
+    def train_step(self, batches):
+        tokens, samples, parts = self.global_sum(lambda batch: [batch["mask"].sum(), len(batch["x"]), 1], batches)
+
+        def loss(batch):
+            logits = self.model(batch["x"])
+            by_token = cross_entropy(logits, batch["labels"], reduction="sum") / tokens
+            by_sample = F.cross_entropy(logits[:, 0], batch["class"], reduction="sum") / samples
+            return Mean(parts * (by_token + by_sample), 1)
+
+        self.optimize(loss, batches)
+
+
+def check_two_counts():
+    for data in (rows(), rows((2, 5, 6)), rows((4,))):  # on two processes, the last two need dummy batches
+        gradients = Gradients()
+        with warnings_logged() as warnings:
+            trainer = TwoCounts(Net(), data, config=settings(FROZEN, data_section(1)), callbacks=[gradients])
+            trainer.fit()
+        loss, gradient = plain(OTHERS["different counts"], data)
+        assert relative_error(gradients.steps[0], gradient) < 1e-5 and warnings == []
+        assert not distributed.is_main() or curve(trainer.run_dir)[1] == pytest.approx(loss)
+
+
+def test_several_denominators_are_exact_with_global_sum():
+    check_two_counts()
+    with pytest.raises(AccelTrainerError, match="call it from train_step"):
+        TwoCounts(Net(), config=settings()).global_sum(len, [])
+
+
+def on_several_processes(sharded):
+    if sharded:
+        turn_on_fsdp2()
+    for name in ("ignore index", "selected"):
+        check_exact(MEANS[name], LATE[12:25], 2, in_model=True)  # the last step has one sample, and a dummy
+        check_exact(MEANS[name], rows((2,)), None)
+    check_exact(masked_mean, WITH_EMPTY[:18], 1)
+    check_means(2)
+    check_two_counts()
+    with warnings_logged() as warnings:
+        trainer_for(OTHERS["compares samples"], rows(), in_model=True).fit()
+    return warnings
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_processes_share_one_verdict(sharded):
+    first, second = run_processes(on_several_processes, sharded)
+    assert len(first) == 1 and "compares samples" in first[0] and second == []
