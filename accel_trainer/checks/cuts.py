@@ -1,0 +1,204 @@
+"""Whether the gradient and the evaluation stay the same when the batch is cut differently.
+
+Dropout, BatchNorm and random masking are known to depend on the cut. The first two are switched off. For the third, the
+batch is collated once and its rows are then cut.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel_trainer import distributed
+from accel_trainer.callbacks import Callback
+from accel_trainer.checks.measures import metric_difference, on_any_process, relative_difference
+from accel_trainer.checks.report import Row
+from accel_trainer.checks.trials import Trial, Trials, copied
+from accel_trainer.data.loading import StepBatches
+from accel_trainer.optimization.optimizers import parameters_of
+from accel_trainer.optimization.weight_findings import PROBLEMS, TOLERANCE
+from accel_trainer.optimization.weight_probe import has_rows, rounding_tolerance, sampled, take_rows
+from accel_trainer.seeding import derive_seed, seed_host_and_device
+
+GRADIENT, EVALUATION = "gradient, for another cut of the batch", "evaluation, for another cut of the batch"
+_STEPS = 3
+_AUTOCAST_TOLERANCE = 0.05
+_RANDOM = "The model or the loss draws random numbers even in evaluation mode, so two cuts cannot be compared."
+_NOT_A_MEAN = (
+    "The loss is not the mean that it is weighted as: it may compare samples, depend on the padding, or have several "
+    "denominators. Return Mean(loss, count) with what it is a mean over, and mask the padding; see docs/losses.md."
+)
+_WRONG_WEIGHT = (
+    "{key!r} is not a mean over what it is weighted by, or depends on the padding. Return it as Mean(value, count); "
+    "compute what is no mean, such as F1, in compute_metrics."
+)
+
+
+@dataclass(frozen=True)
+class _Setting:
+    micro_batch_size: int | None = None  # None for the launch's own
+    halved: bool = False  # each collated micro-batch is cut in two
+    other_data_seeds: bool = False
+    other_step_seeds: bool = False
+    root_trains: bool = True  # some models return a loss only in training mode
+
+
+@dataclass
+class _Outcome:
+    gradients: list[torch.Tensor] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    could_not_halve: bool = False
+    problem: str | None = None  # what the start-up check found
+
+
+def check_cuts(trials: Trials, launch: Trial) -> Iterator[Row]:
+    names = [GRADIENT, *([EVALUATION] if trials.has_evaluation else [])]
+    rows = max(distributed.gather(max(max(sizes) for sizes in launch.sizes[:_STEPS])))
+    if max(distributed.gather(max(sum(sizes) for sizes in launch.sizes[:_STEPS]))) < 2:
+        yield from (Row(name, "skipped", note="With one sample a process there is no other cut.") for name in names)
+    else:
+        comparison = _Comparison(trials, rows)
+        yield from map(comparison.row, names)
+    if not trials.has_evaluation:
+        yield Row(EVALUATION, "skipped", note="There is no eval_data.")
+
+
+class _Comparison:
+    def __init__(self, trials: Trials, rows: int) -> None:
+        self._trials, self._outcome = trials, cache(self._run)
+        # Uneven parts, since equal ones can hide a wrong weight.
+        self._other = _Setting(2 if rows == 1 else 1 if rows == 2 else rows // 2 + 1)
+        self._is_other_larger = rows == 1
+        root, autocasts = trials.models.root, trials.session.accelerator.mixed_precision != "no"
+        self._tolerance = max(rounding_tolerance(root, trials.models.are_sharded), _AUTOCAST_TOLERANCE * autocasts)
+        if trials.session.config.train.tf32 and trials.session.device.type == "cuda":
+            self._tolerance = max(self._tolerance, 0.02)
+
+    def row(self, name: str) -> Row:
+        try:
+            row = self._compare(name, root_trains=True)
+            return self._compare(name, root_trains=False) if row.note == _RANDOM else row
+        except Exception as error:
+            if not self._is_other_larger or distributed.has_group():
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            return Row(name, "skipped", note=f"The only other cut has two samples in a micro-batch, and gave: {cause}")
+
+    def _compare(self, name: str, root_trains: bool) -> Row:
+        own, other = _Setting(root_trains=root_trains), replace(self._other, root_trains=root_trains)
+        error, key = self._difference(name, other, own)
+        note = f"Compared with micro-batches of {other.micro_batch_size}."
+        if math.isnan(error):
+            return Row(name, "skipped", note="No step had a finite gradient.")
+        if error > self._tolerance and self._is_noisy(name, own, other_data_seeds=True, other_step_seeds=True):
+            whole = other if self._is_other_larger else own
+            if self._outcome(replace(whole, halved=True)).could_not_halve:
+                return Row(name, "skipped", note="The batches are random, and cannot be cut by rows once collated.")
+            error, key = self._difference(name, replace(whole, halved=True), whole)
+            note = "The batches are random, so each was collated once and then cut."
+            if error > self._tolerance and self._is_noisy(name, whole, other_step_seeds=True):
+                return Row(name, "skipped", note=_RANDOM)
+        if error <= self._tolerance:
+            return Row(name, "pass", f"{error:.1e}", note)
+        if any(map(_always_uses_batch_statistics, self._trials.models.root.modules())):
+            note = "BatchNorm without running statistics depends on the cut, and cannot be switched off."
+            return Row(name, "skipped", f"{error:.1e}", note)
+        problem = self._outcome(own).problem or self._outcome(other).problem
+        if problem is not None and (name == GRADIENT or key.endswith("loss")):
+            return Row(name, "FAIL", f"{error:.1e}", f"The cause is the loss: {PROBLEMS[problem]}.")
+        return Row(name, "FAIL", f"{error:.1e}", _NOT_A_MEAN if name == GRADIENT else _WRONG_WEIGHT.format(key=key))
+
+    def _is_noisy(self, name: str, setting: _Setting, **seeds: Any) -> bool:
+        return self._difference(name, replace(setting, **seeds), setting)[0] > self._tolerance / 3
+
+    def _difference(self, name: str, first: _Setting, second: _Setting) -> tuple[float, str]:
+        found, expected = self._outcome(first), self._outcome(second)
+        if name == EVALUATION:  # in 16 bits, rounding can turn one prediction, which is much for a small accuracy
+            return metric_difference(found.metrics, expected.metrics, 1e-2 if self._tolerance == TOLERANCE else 1.0)
+        errors = [relative_difference(*pair) for pair in zip(found.gradients, expected.gradients, strict=False)]
+        return max((error for error in errors if not math.isnan(error)), default=math.nan), ""
+
+    def _run(self, setting: _Setting) -> _Outcome:
+        trials, outcome = self._trials, _Outcome()
+        config = trials.new_config()
+        config.train.grad_clip, config.data.num_workers = None, 0
+        config.eval.every_steps, config.eval.at_start = 10**9, False
+        if setting.micro_batch_size is not None:
+            config.data.micro_batch_size = setting.micro_batch_size
+            config.data.micro_batch_tokens = None if self._is_other_larger else config.data.micro_batch_tokens
+        trials.run(config, _STEPS, [_WithoutUpdates(trials, setting, outcome)])
+        if trials.has_evaluation:
+            outcome.metrics = trials.trainer.evaluate()
+        outcome.could_not_halve = on_any_process(outcome.could_not_halve)
+        outcome.problem = next(filter(None, (each.problem for each in trials.models.weightings.values())), None)
+        return outcome
+
+
+class _WithoutUpdates(Callback):
+    """Records each step's gradient, all at the initial weights, with the model and the data as `setting` asks."""
+
+    def __init__(self, trials: Trials, setting: _Setting, outcome: _Outcome) -> None:
+        self._trials, self._setting, self._outcome = trials, setting, outcome
+
+    def on_fit_start(self, trainer: Any) -> None:
+        session, models = self._trials.session, self._trials.models
+        assert session.training is not None
+        for scheduled in session.training.engine.optimizers:
+            vars(scheduled)["step_unless"] = lambda skipped: None
+        for loader in (session.training.micro_batches.loader, session.evaluator.loader):
+            vars(loader)["load"] = self._loading(loader.load)
+        optimized = [p for scheduled in session.training.engine.optimizers for p in parameters_of(scheduled.optimizer)]
+        train_step = trainer.train_step
+        roots = list(models.modules.values()) if self._setting.root_trains else []
+        for part in models.root.modules():
+            # cuDNN has no backward pass for RNNs in evaluation mode, and checkpointing would be turned off by it.
+            must_train = isinstance(part, nn.RNNBase) or getattr(part, "gradient_checkpointing", False) is True
+            part.training &= must_train or part in roots
+            if isinstance(part, nn.RNNBase):
+                part.dropout = 0.0
+
+        def recorded(batches: Any) -> Any:
+            if self._setting.other_step_seeds:
+                seed_host_and_device(derive_seed("check", trainer.state.step), session.device)
+            result = train_step(batches)
+            parts = [sampled(p) * 0 if p.grad is None else sampled(p.grad) for p in optimized]
+            self._outcome.gradients.append(torch.cat(parts))
+            return result
+
+        vars(trainer)["train_step"] = recorded
+
+    def _loading(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        setting = self._setting
+
+        def reseeded(plan: Any, is_asked: bool) -> Any:
+            return replace(plan, seed=derive_seed("check", plan.seed) // 2) if is_asked else plan
+
+        def changed(source: Any, plans: Iterator[Any]) -> Iterator[tuple[Any, StepBatches]]:
+            with closing(load(source, (reseeded(plan, setting.other_data_seeds) for plan in plans))) as steps:
+                for plan, step in steps:
+                    yield reseeded(plan, setting.other_step_seeds), self._halved(step) if setting.halved else step
+
+        return changed
+
+    def _halved(self, step: StepBatches) -> StepBatches:
+        """Always twice as many micro-batches, so that the processes run equally many."""
+        batches, sizes = [], []
+        for batch, size in zip(step.batches, step.sizes, strict=True):
+            if size > 1 and has_rows(batch, size):
+                first = max(size // 3, 1)
+                batches += [take_rows(batch, list(rows), size) for rows in (range(first), range(first, size))]
+                sizes += [first, size - first]
+            else:
+                self._outcome.could_not_halve |= size > 1
+                batches += [batch, copied(batch)]
+                sizes += [size, 0]
+        return replace(step, batches=batches, sizes=sizes)
+
+
+def _always_uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats
