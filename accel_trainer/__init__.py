@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from accel_trainer.errors import AccelTrainerError as AccelTrainerError
     from accel_trainer.hub.auth import login as login
     from accel_trainer.optimization.ema import EMA as EMA
+    from accel_trainer.optimization.losses import Mean as Mean
     from accel_trainer.precision import resolve_dtype as resolve_dtype
     from accel_trainer.profiler import Profiler as Profiler
     from accel_trainer.runs.configuration import load_config as load_config
@@ -33,6 +34,7 @@ _MODULES = {
     "Checkpoints": "checkpoint.manager",
     "EMA": "optimization.ema",
     "Mixture": "data.mixture",
+    "Mean": "optimization.losses",
     "Profiler": "profiler",
     "Tracker": "tracking.tracker",
     "TrainState": "state",

@@ -11,6 +11,8 @@ from torch import nn
 from accel_trainer import distributed
 from accel_trainer.callbacks import Callback
 from accel_trainer.checkpoint.export import export_checkpoint
+from accel_trainer.checks import scratch
+from accel_trainer.checks.run import check_and_exit
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.data.opening import Collator
 from accel_trainer.errors import ConfigError, shorten_uncaught_errors
@@ -18,7 +20,7 @@ from accel_trainer.hub.publisher import push_run
 from accel_trainer.loop import evaluation, overrides, step
 from accel_trainer.loop.fit import fit
 from accel_trainer.loop.session import Inputs, Phase, Session
-from accel_trainer.optimization.losses import call_model, loss_in, scalars_to_log
+from accel_trainer.optimization.losses import Mean, call_model, loss_in, scalars_to_log
 from accel_trainer.optimization.model import loss_only_call
 from accel_trainer.optimization.optimizers import optimizers_from_config
 from accel_trainer.precision import resolve_dtype
@@ -94,6 +96,8 @@ class Trainer:
         shorten_uncaught_errors()
         overrides.refuse_arguments(unknown)
         self.config = resolve_config(config)
+        if self.config.run.check:
+            self.config = scratch.in_scratch_folder(self.config)
         inputs = Inputs(train_data, eval_data, collate_fn, eval_collate_fn, tokenizer)
         session = self.__dict__[_SESSION] = Session(self, model, inputs, self.config, callbacks)
         self.model: Any = session.models.views.get("", session.models.views)
@@ -105,12 +109,12 @@ class Trainer:
 
     # Override these.
 
-    def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+    def compute_loss(self, batch: Any) -> torch.Tensor | Mean | Mapping[str, Any]:
         """The loss of one micro-batch, which is already on the device. Runs under autocast.
 
-        Return a mean loss, or a mapping with `"loss"` and other scalars to log. Add `"weight"`, the number of things
-        that the mean was taken over, where that is neither the samples nor the batch's `labels`. Do not call
-        `backward`. The default returns the loss of `self.model(**batch)`.
+        Return a mean loss, or a mapping with `"loss"` and other scalars to log. The first calls are watched, to find
+        what the loss is a mean over; `Mean(value, weight)` states that, for the loss or for any other scalar. Do not
+        call `backward`. The default returns the loss of `self.model(**batch)`.
         """
         return loss_in(call_model(loss_only_call(self.model), batch))
 
@@ -132,7 +136,7 @@ class Trainer:
         self.optimize(self.compute_loss, batches)
         return None
 
-    def eval_step(self, batch: Any) -> torch.Tensor | Mapping[str, Any]:
+    def eval_step(self, batch: Any) -> torch.Tensor | Mean | Mapping[str, Any]:
         """Evaluate one micro-batch, in evaluation mode and without gradients.
 
         Return a loss or a mapping. Its scalars are averaged by weight. Tensors and lists with one entry for each sample
@@ -162,8 +166,11 @@ class Trainer:
         """Train until a limit is reached or something asks to stop, and return the state.
 
         The last step then has a checkpoint on disk. After a stop signal it saves, and raises `SystemExit`. To train
-        further, raise the limit in `self.config` and call it again.
+        further, raise the limit in `self.config` and call it again. With `run.check` it tests the job instead, prints
+        a table, and raises `SystemExit` with 0 or 1.
         """
+        if (session := session_of(self)).config.run.check and not session.phase.is_in_fit:
+            check_and_exit(session)
         with session_of(self).public_call("starting fit"):
             return fit(session_of(self))
 
@@ -173,6 +180,13 @@ class Trainer:
         `loss_fn(batch)` returns what `compute_loss` would. `model` names the one to update, where there are several.
         """
         step.optimize(session_of(self), loss_fn, batches, model)
+
+    def global_sum(self, count: Callable[[Any], Any], batches: Sequence[Any]) -> torch.Tensor:
+        """From `train_step`: `count(batch)`, a number or a list of them, summed over all processes' `batches`.
+
+        It gives the denominators of a loss that has several, before any forward pass. The result stays on the device.
+        """
+        return step.global_sum(session_of(self), count, batches)
 
     def gather_rows(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         """From a loss: the rows of `tensor` from all processes, and the index of this process's first row in them.
@@ -245,6 +259,8 @@ class Trainer:
             merge: Merge adapters such as LoRA into the base weights. The live model is left as it was.
         """
         session, cast = session_of(self), None if dtype is None else resolve_dtype(dtype)
+        if session.config.run.check:
+            folder = scratch.export_folder(session.run.dir, folder)
         with session.public_call("export"):
             session.ensure_checkpoint()
             path, root = session.saver.checkpoints.path_of(checkpoint), session.models.root
@@ -257,6 +273,8 @@ class Trainer:
     def push_to_hub(self, repo_id: str | None = None) -> str:
         """Push what `hub.push` names to `repo_id`, or else to `hub.repo_id`, and return the commit's URL."""
         session, hub = session_of(self), self.config.hub
+        if session.config.run.check:  # a check touches no repo
+            return ""
         if not (repo_id := repo_id or hub.repo_id):
             raise ConfigError("there is no repo to push to; pass one, or set hub.repo_id")
         options: dict[str, Any] = {"private": hub.private, "push": hub.push, "delete_superseded": hub.delete_superseded}

@@ -17,7 +17,7 @@ from accel_trainer.errors import DataError, TrainingError
 from accel_trainer.loop.oom import halve_micro_batch, make_loader
 from accel_trainer.loop.outputs import PerSampleOutputs
 from accel_trainer.means import Means
-from accel_trainer.optimization.losses import describe
+from accel_trainer.optimization.losses import Mean, describe
 from accel_trainer.optimization.weighting import LossWeighting, Weighted
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import seed_host_and_device
@@ -38,7 +38,7 @@ class Evaluator:
         self.config = config
         self._collate_fn, self._weighting, self._accelerator, self._layout = collate_fn, weighting, accelerator, layout
         # A loader of its own, so that running out of memory here never changes the micro-batches of training.
-        self._loader = make_loader(config.data, accelerator.device)
+        self.loader = make_loader(config.data, accelerator.device)
 
     def open_sets(self, data: Any, name: str) -> dict[str, Source]:
         """The sets in `data`, by name."""
@@ -60,7 +60,8 @@ class Evaluator:
     ) -> dict[str, float]:
         """The weighted means, the same on every process. Per-sample values are added to `outputs`, if it is given."""
         means, steps_done = Means(self._accelerator.device, self._layout), 0
-        with closing(self._loader.load(source, source.step_plans(0))) as steps, torch.no_grad():
+        self._weighting.begin_evaluation()
+        with closing(self.loader.load(source, source.step_plans(0))) as steps, torch.no_grad():
             for steps_done, (plan, step) in enumerate(steps, start=1):
                 start = 0
                 for batch, size, weighted, per_sample in self._micro_batches(source, plan, step, eval_step):
@@ -79,8 +80,8 @@ class Evaluator:
     ) -> Iterator[tuple[Any, int, list[Weighted], dict[str, Any]]]:
         """The results of the micro-batches that count. After running out of memory, it goes on with smaller ones."""
         rank, device = self._layout.data_rank, self._accelerator.device
-        if self._loader.max_rows is not None and max(step.sizes) > self._loader.max_rows:
-            step = self._loader.load_one(source, plan)  # a worker loaded it before the limit fell
+        if self.loader.max_rows is not None and max(step.sizes) > self.loader.max_rows:
+            step = self.loader.load_one(source, plan)  # a worker loaded it before the limit fell
         seed_host_and_device(plan.seed + rank, device)
         done = 0
         for batch, size in zip(step.batches, step.sizes, strict=True):
@@ -95,16 +96,16 @@ class Evaluator:
                 yield batch, size, weighted, per_sample
         else:
             return
-        halve_micro_batch(self._loader, size, "in evaluation", device)
+        halve_micro_batch(self.loader, size, "in evaluation", device)
         lengths = [own[done:] if other == rank else [] for other, own in enumerate(plan.rank_lengths)]
         rest = replace(plan, items=plan.items[done:], rank_lengths=lengths)
-        yield from self._micro_batches(source, rest, self._loader.load_one(source, rest), eval_step)
+        yield from self._micro_batches(source, rest, self.loader.load_one(source, rest), eval_step)
 
     def _call(self, eval_step: EvalStep, size: int, batch: Any) -> Mapping[str, Any]:
         with self._accelerator.autocast():
             output = eval_step(batch, size)
         if isinstance(output, Mapping):
             return output
-        if isinstance(output, float) or (isinstance(output, torch.Tensor) and output.numel() == 1):
+        if isinstance(output, float | Mean) or (isinstance(output, torch.Tensor) and output.numel() == 1):
             return {"loss": output}
         raise TrainingError(f"eval_step must return a scalar loss or a mapping, not {describe(output)}")

@@ -18,6 +18,7 @@ from accel_trainer.data.opening import Collator, open_training_source
 from accel_trainer.data.source import Source
 from accel_trainer.data.training import TrainingData
 from accel_trainer.errors import CheckpointError
+from accel_trainer.integrations.hidden_state import rescaled_dynamic_rope
 from accel_trainer.loop import overrides
 from accel_trainer.loop.callbacks import Callbacks
 from accel_trainer.loop.early_stopping import EarlyStopping
@@ -105,7 +106,9 @@ class Session:
             self.accelerator = start_accelerator(config)
             self.device, self.layout = self.accelerator.device, Layout.current()
             self.callbacks = Callbacks(callbacks, trainer, self.state, self.device)
-            self.models = Models(model, self.accelerator, self.layout, self.callbacks.ema)
+            if not isinstance(model, Models):  # run.check makes several sessions, and a model is prepared only once
+                model = Models(model, self.accelerator, self.layout, self.callbacks.ema)
+            self.models: Models = model
             self.callbacks.after_each = self.models.modes.after_callback
             self.models.freeze(config.train.freeze)
             self._open_data(self.config)  # only to refuse bad data before a folder is made
@@ -331,6 +334,12 @@ class Session:
         if not in_fit:
             self.run.lock()
         self.sync_and_reshard()
+        if rope := rescaled_dynamic_rope(self.models.root):
+            self.warn_once(
+                f"{rope} uses dynamic RoPE, and remembers the longest input that it has seen. No checkpoint holds "
+                "that, so a resumed run will differ from an unbroken one. Keep the inputs within "
+                "max_position_embeddings, or use a fixed scaling such as rope_type='yarn'."
+            )
         self.metrics.sync()
         self.tracking.flush()  # the metrics on disk are never behind a checkpoint
         self.saver.wait()

@@ -10,8 +10,10 @@ import torch
 from accel_trainer.data.loading import StepBatches
 from accel_trainer.errors import ConfigError, TrainingError
 from accel_trainer.loop.session import Phase, Session, Training
+from accel_trainer.optimization.gradients import sum_over_global_batch
 from accel_trainer.optimization.losses import describe
 from accel_trainer.parallel.gathering import gather_rows
+from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host_and_device
 from accel_trainer.watchdog import activity
 
@@ -80,6 +82,15 @@ def optimize(session: Session, loss_fn: Callable[[Any], Any], batches: Sequence[
             session, loss_fn, {id(b) for b, size in zip(batches, sizes, strict=True) if not size}
         )
     session.training.engine.optimize(loss_fn, batches, sizes, model)
+
+
+def global_sum(session: Session, count: Callable[[Any], Any], batches: Sequence[Any]) -> torch.Tensor:
+    """`Trainer.global_sum`."""
+    if session.step_batches is None:
+        raise TrainingError("global_sum belongs to a step; call it from train_step")
+    # No collective in a dry run, since another process may have run out of memory.
+    layout = Layout() if session.phase is Phase.DRY_RUN else session.layout
+    return sum_over_global_batch(count, batches, session.step_batches.sizes_of(batches), layout, session.device)
 
 
 def gather_rows_of_batch(session: Session, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -29,6 +29,15 @@ class Model:
         self._call: Any = None
         self._is_packed = False
 
+    @property
+    def forward_module(self) -> Callable[..., Any]:
+        """The module, or its compiled form."""
+        return self._forward
+
+    @property
+    def is_packed(self) -> bool:
+        return self._is_packed
+
     def use(self, prepared: Prepared) -> None:
         self.strategy, self._forward = prepared.strategy, prepared.forward
         self.parameters = list(self.module.parameters())

@@ -31,7 +31,8 @@ class Models:
         self.views = {name: ModelView(model) for name, model in self.by_name.items()}
         self.modes = TrainingModes(self.root)
         # Each model's loss is weighted by its own rule. Evaluation, which may use all of them, has the name "".
-        self.weightings = {name: LossWeighting(module) for name, module in {"": self.root, **self.modules}.items()}
+        weighted, models = {"": self.root, **self.modules}, list(self.by_name.values())
+        self.weightings = {name: LossWeighting(module, models) for name, module in weighted.items()}
         self.ema = ema
         self.averaged: EMA | ScheduleFreeWeights | None = ema  # what evaluation and export use instead of the weights
         self.are_prepared = False
