@@ -20,7 +20,7 @@ def mark_slow(trainer):
 
 class Slow(Callback):
     def on_step_end(self, trainer):
-        if trainer.state.step <= SLOW_FROM_STEP or SCENARIO == "unbroken":
+        if trainer.state.step <= SLOW_FROM_STEP or SCENARIO in ("unbroken", "slow_evaluation"):
             return
         mark_slow(trainer)
         if SCENARIO == "stall" and distributed.rank() == 1:
