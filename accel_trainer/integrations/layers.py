@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values", "cache_params")
+
 
 def declared_layer_classes(model: nn.Module) -> set[str]:
     """The class names in `_no_split_modules`, of the model and of any model inside it."""
@@ -46,7 +48,7 @@ def skip_unrequested_cache(model: nn.Module) -> None:
 
 
 def _default_to_no_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_unrequested = kwargs.get("use_cache") is None and kwargs.get("past_key_values") is None
+    is_unrequested = all(kwargs.get(key) is None for key in _CACHE_ARGUMENTS)
     if is_unrequested and len(args) <= 1 and module.training and torch.is_grad_enabled():
         return args, {**kwargs, "use_cache": False}
     return None

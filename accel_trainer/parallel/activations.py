@@ -51,12 +51,13 @@ class _CheckpointedForward:
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.is_floating_point() or buffer.numel() == 1  # statistics and counters, not masks or indices
         ]
+        self._has_statistics = any(name not in module._non_persistent_buffers_set for module, name in self._buffers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         inputs = (*args, *kwargs.values())  # torch looks only at positional arguments for the device's generator
-        is_stateless = not self._buffers and not any(is_cache(value) for value in inputs)
+        is_stateless = not self._has_statistics and not any(is_cache(value) for value in inputs)
         if torch.compiler.is_compiling() and is_stateless and not self._offload:
             return checkpoint(self.__wrapped__, *args, use_reentrant=False, **kwargs)
         return self._run_eagerly(inputs, list(kwargs))

@@ -83,7 +83,9 @@ class _GroupInitializer:
     def values_of(self, group: list[Slot], seed: int) -> dict[Slot, torch.Tensor]:
         """The whole values of the slots that the initializers set."""
         # A library's initializer overwrites torch's default, so the default is computed only if something is missing.
+        values: dict[Slot, torch.Tensor] = {}
         for with_defaults in (False, True):
+            values.clear()  # frees the first attempt's
             values = self._run(group, seed, with_defaults, _UNSET_INTEGER)
             doubtful = [slot for slot, value in values.items() if _may_be_unset(value)]
             if any(not _has_nan(values[slot].dtype) for slot in doubtful):

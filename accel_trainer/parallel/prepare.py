@@ -83,6 +83,8 @@ def prepare_models(
         find_unused = config.train.find_unused_parameters
         strategy = replicate(module, accelerator, layout, find_unused) if plugin is None else Sharded(module, layout)
         _check_dtypes(module, accelerator)
+        if strategy.is_sharded and accelerator.scaler is not None:
+            _refuse_unsharded_parameters(module)
         prepared[name] = Prepared(strategy, torch.compile(module) if config.compile else module)
     return prepared
 
@@ -141,6 +143,15 @@ def _listed(model_name: str, slots: list[Slot]) -> str:
     first, *others = (f"{model_name}.{slot.name}".lstrip(".") for slot in slots)
     more = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if len(others) > 3 else "")
     return f"{first} (like {more}) is" if others else f"{first} is"
+
+
+def _refuse_unsharded_parameters(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and not hasattr(parameter, "device_mesh"):
+            raise ConfigError(
+                f"FSDP2 leaves {name} whole, since it is a scalar or ignored, and fp16's loss scaler cannot handle "
+                "that beside sharded parameters; set precision=bf16, or name it in train.freeze"
+            )
 
 
 def _check_dtypes(module: nn.Module, accelerator: Accelerator) -> None:

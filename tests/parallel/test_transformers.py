@@ -1,28 +1,52 @@
-"""Common models under FSDP2. One launch serves every test, since importing transformers is most of the time."""
+"""Common models: sharded, built on `meta`, checkpointed, generating. There is one launch, as the imports are slow."""
 
 import warnings
 
+import pytest
 import torch
 
 from accel_trainer import Trainer
+from accel_trainer.errors import ConfigError
+from accel_trainer.protein import E1Config, E1ForMaskedLM
+from accel_trainer.trainer import session_of
 from tests.parallel.models import NAMES, build, samples
+from tests.parallel.toys import on_meta
 from tests.support.fsdp import turn_on_fsdp2
 from tests.support.processes import run_processes
 from tests.support.toys import SGD, relative_error, settings, trained, weights
 
-
-def trainer_for(name, model, **train):
-    config = settings(SGD, data={"batch_size": 3, "micro_batch_size": 1}, train={"grad_clip": None, **train})
-    return Trainer(model, samples(name), config=config)
+GENERATORS = ["llama+lora", "t5"]
 
 
-def update(name, dropout=0.0, **train):
+class Generating(Trainer):
+    def eval_step(self, batch):
+        """Processes differ in the number of calls, and in the length of each text."""
+        rows = [row[None] for row in batch["input_ids"]]
+        texts = [self.model.generate(input_ids=row, max_new_tokens=1 + int(row[0, 0]) % 3) for row in rows]
+        return {"loss": sum(text.sum() for text in texts) / len(texts), "weight": len(texts)}
+
+
+def trainer_for(name, model, trainer_class=Trainer, **sections):
+    base = {"data": {"batch_size": 3}, "train": {"grad_clip": None}}
+    return trainer_class(model, samples(name), config=settings(SGD, base, **sections))
+
+
+def update(name, dropout=0.0, **sections):
     model = build(name, dropout)
-    before, trainer = weights(model), trainer_for(name, model, **train)
+    before, trainer = weights(model), trainer_for(name, model, **sections)
     return trained(trainer) - before, trainer
 
 
-def sharded_updates():
+def filled(model, **sections):
+    session_of(Trainer(model, config=settings(**sections))).prepare()
+    return model
+
+
+def generated(name):
+    return trainer_for(name, build(name), Generating).evaluate(samples(name, 4))["loss"]
+
+
+def sharded_results():
     turn_on_fsdp2()
     updates = {}
     for name in NAMES:
@@ -33,13 +57,63 @@ def sharded_updates():
         model = trainer.unwrapped_model
         assert all(hasattr(parameter, "to_local") for parameter in model.parameters())
         assert sum(hasattr(module, "reshard") for module in model.modules()) >= 3, name
+    losses, start = [generated(name) for name in GENERATORS], weights(filled(on_meta(lambda: build("llama+lora"))))
     with_dropout = update("bert", 0.3)[0]
     turn_on_fsdp2(activation_checkpointing=True)
     assert torch.equal(update("bert", 0.3)[0], with_dropout)
-    return updates
+    return updates, losses, start
 
 
-def test_common_models_shard_with_the_default_policy_and_get_the_gradient_of_one_process():
-    updates = run_processes(sharded_updates, timeout=400)[0]
+def test_common_models_shard_with_the_default_policy_and_behave_as_on_one_process():
+    updates, losses, start = run_processes(sharded_results, timeout=600)[0]
     for name in NAMES:
         assert relative_error(updates[name], update(name)[0]) < 1e-4, name
+    assert losses == pytest.approx([generated(name) for name in GENERATORS])
+    assert torch.equal(start, weights(filled(on_meta(lambda: build("llama+lora")))))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama+lora", "t5"])
+def test_activation_checkpointing_is_exact_with_dropout_and_with_a_cache(name):
+    expected, plain = update(name, 0.3)
+    result, checkpointed = update(name, 0.3, train={"activation_checkpointing": True})
+    assert torch.equal(result, expected) and "WARNING" not in (checkpointed.run_dir / "train.log").read_text()
+    gradients = []
+    for model in (plain.unwrapped_model, checkpointed.unwrapped_model):
+        row = samples(name)[0]["input_ids"][None]
+        model.eval().zero_grad()
+        cache = model(input_ids=row, labels=row, use_cache=True).past_key_values
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # newer releases call the argument `cache`
+            model(input_ids=row, labels=row, past_key_values=cache).loss.backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
+    torch.testing.assert_close(*gradients)
+
+
+def e1():
+    return E1ForMaskedLM(E1Config(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2))
+
+
+@pytest.mark.parametrize("name", [*NAMES, "e1"])
+def test_on_meta_a_model_is_initialized_like_its_constructor_does(name):
+    make = e1 if name == "e1" else lambda: build(name)
+    expected, model = make(), filled(on_meta(make))
+    torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
+    for (key, parameter), other in zip(model.named_parameters(), expected.parameters(), strict=True):
+        if other.min() == other.max():
+            assert torch.equal(parameter, other), key
+        else:
+            assert 0.4 < parameter.std() / other.std() < 2.5, key
+
+
+def test_a_pretrained_model_and_lora_on_top_of_it_are_filled_from_the_published_files():
+    pretrained, row = build("llama"), samples("llama")[0]["input_ids"][None]
+    pretrained.save_pretrained("published", max_shard_size="20KB")
+    for name in ("llama", "llama+lora"):
+        model = filled(on_meta(lambda name=name: build(name)), run={"init_from": "published"})
+        assert torch.equal(model(input_ids=row).logits, pretrained(input_ids=row).logits)
+
+
+def test_an_adapter_alone_does_not_fill_its_base():
+    build("llama+lora").save_pretrained("adapter")
+    with pytest.raises(ConfigError, match=r"embed_tokens\.weight .* run\.init_from has no values"):
+        filled(on_meta(lambda: build("llama+lora")), run={"init_from": "adapter"})

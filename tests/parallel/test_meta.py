@@ -1,0 +1,155 @@
+"""Models that are built on the `meta` device and filled by the Trainer."""
+
+import json
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import init_empty_weights
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from accel_trainer import EMA, AccelTrainerError, set_seed
+from accel_trainer.errors import ConfigError
+from tests.parallel.test_launch import timeout_of
+from tests.parallel.toys import Block, Decoder, decoder, on_meta, trainer_of
+from tests.support.fsdp import turn_off_fsdp2, turn_on_fsdp2
+from tests.support.processes import run_processes
+from tests.support.standin import on_standin
+from tests.support.toys import At, relative_error, trained, weights
+
+ADAM = {"optimizer": {"target": "torch.optim.AdamW", "params": {"lr": 0.01}}}
+
+
+def initial(model, **sections):
+    trainer_of(model, **sections).evaluate()
+    return weights(model)
+
+
+def write_in_two_files(model, folder):
+    state = {name: tensor for name, tensor in model.state_dict().items() if name != "head.weight"}
+    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(state)}
+    Path(folder).mkdir()
+    for file in set(files.values()):
+        save_file({name: state[name] for name in state if files[name] == file}, Path(folder, file))
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def test_a_model_on_meta_gets_its_own_initialization_from_the_runs_seed():
+    model = on_meta()
+    embedding = model.embed.weight
+    values = initial(model)
+    first, second = model.blocks
+    assert model.head.weight is model.embed.weight is embedding and embedding.requires_grad
+    assert first.down.weight.std() < 0.14 and first.down.bias.abs().sum() > 0 and first.gain == 1
+    assert not torch.equal(first.up.weight, second.up.weight) and torch.equal(first.norm.weight, torch.ones(5))
+    assert torch.equal(first.frequencies, Block(0).frequencies) and torch.equal(second.order, Block(0).order)
+    set_seed(123)
+    assert torch.equal(initial(on_meta()), values) and not torch.equal(initial(on_meta(), seed=7), values)
+    with init_empty_weights():
+        untied = Decoder()
+    initial(untied)
+    assert untied.head.weight is untied.embed.weight
+
+
+def test_tensors_that_have_values_keep_them():
+    model = decoder()
+    model.blocks[0].up = on_meta(lambda: nn.Linear(5, 9))
+    kept = model.blocks[0].down.weight.clone()
+    initial(model)
+    assert torch.equal(model.blocks[0].down.weight, kept) and model.blocks[0].up.weight.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda block: block.register_parameter("extra", nn.Parameter(torch.ones(3))),
+        lambda block: block.register_buffer("extra", torch.ones(3), persistent=False),
+        lambda block: block.register_buffer("extra", torch.ones(3, dtype=torch.bool)),
+        lambda block: setattr(block, "extra", torch.arange(3)),
+    ],
+    ids=["parameter", "buffer", "mask", "attribute"],
+)
+def test_a_tensor_that_nothing_fills_is_named(add):
+    with torch.device("meta"):
+        model = Decoder()
+        add(model.blocks[1])
+    trainer = trainer_of(model)
+    for _ in range(2):  # a second try must not train on the zeros that the first allocated
+        with pytest.raises(ConfigError, match=r"blocks\.1\.extra is on the meta device.*Block\.reset_parameters"):
+            trainer.fit()
+
+
+def test_weights_that_the_files_lack_are_an_error_and_never_random():
+    save_file({"embed.weight": torch.ones(11, 5)}, "part.safetensors")
+    with pytest.raises(AccelTrainerError, match=r"blocks\.0\.gain"):
+        trainer_of(on_meta(), run={"init_from": "part.safetensors"}).fit()
+
+
+def test_an_initializer_that_reads_another_layer_is_refused():
+    class Copying(Decoder):
+        def init_weights(self):
+            self.blocks[1].up.weight.copy_(self.blocks[0].up.weight)
+
+    with pytest.raises(ConfigError, match="Copying reads another layer's tensor"):
+        trainer_of(on_meta(Copying)).fit()
+
+
+def test_a_frozen_base_that_checkpoints_leave_out_is_initialized_again_on_a_resume():
+    def run(folder, *stops):
+        options = {"train": {"freeze": ["blocks.0"]}, "checkpoint": {"save_frozen": False}}
+        return trained(trainer_of(on_meta(), dir=folder, callbacks=[At(*stops)], **options))
+
+    run("broken", 2)
+    assert torch.equal(run("broken"), run("whole"))
+
+
+@on_standin
+def test_a_model_on_meta_is_filled_on_the_device():
+    model = on_meta()
+    trainer_of(model, train={"activation_checkpointing": True}).fit()
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"sim"}
+
+
+def relay(stop):
+    return trainer_of(on_meta(), ADAM, dir="relay", train={"max_steps": 7}, callbacks=[EMA(0.5), At(stop)])
+
+
+def in_every_layout():
+    turn_on_fsdp2(replicas=2)  # makes its groups before the Trainer, with torch's timeout
+    model = on_meta()
+    initial(model, train={"timeout": "2h"})
+    groups = [torch.distributed.group.WORLD, *model.embed.weight.device_mesh.get_all_groups()]
+    assert {timeout_of(group) for group in groups} == {timedelta(hours=4)}
+    results = []
+    layouts = [turn_on_fsdp2, lambda: turn_on_fsdp2(replicas=2), turn_off_fsdp2]
+    for choose in layouts:
+        choose()
+        results.append((initial(on_meta()), trained(trainer_of(on_meta(), run={"init_from": "files"}))))
+    for stop, layout in enumerate([1, 0, 1, 2, 1], start=2):  # HSDP before and after each of the others
+        layouts[layout]()
+        relay(stop).fit()
+    return results
+
+
+def test_every_layout_starts_from_the_same_weights_and_continues_the_others_checkpoints():
+    write_in_two_files(decoder(), "files")
+    relay(1).fit()
+    start, end = initial(on_meta()), trained(trainer_of(decoder()))
+    assert torch.equal(trained(trainer_of(on_meta(), run={"init_from": "files"})), end)
+    for results in run_processes(in_every_layout, count=4, timeout=300):
+        for own_start, own_end in results:
+            assert torch.equal(own_start, start) and relative_error(own_end, end) < 1e-6
+    stored_by_hsdp = stored_elements("relay/checkpoints/checkpoint-6")
+    whole = trainer_of(on_meta(), ADAM, train={"max_steps": 7}, callbacks=[EMA(0.5)])
+    resumed = relay(0)
+    assert relative_error(trained(resumed), trained(whole)) < 1e-5
+    assert resumed.evaluate() == pytest.approx(whole.evaluate(), rel=1e-5)
+    assert stored_elements(whole.run_dir / "checkpoints/checkpoint-7") == stored_by_hsdp
+    assert "HSDP (2 replicas x 2 shards)" in Path("relay/train.log").read_text()
+
+
+def stored_elements(checkpoint):
+    files = [*Path(checkpoint).glob("model*.safetensors"), *Path(checkpoint).glob("optimizer*.safetensors")]
+    return sum(tensor.numel() for file in files for tensor in load_file(file).values())
