@@ -44,8 +44,9 @@ class UnsupportedAttention(Exception):
 class _PackedMask:
     """Not a tensor, so that any attention but ours fails on it instead of letting the samples see each other."""
 
-    def __init__(self, attention: PackedAttention, window: Window) -> None:
-        self.attention, self.window = attention, window
+    def __init__(self, attention: PackedAttention, window: Window | str) -> None:
+        self.attention = attention
+        self.window = window  # or why it is none; some models make masks that no layer uses
 
 
 PACKED_MASK_NAME = _PackedMask.__name__  # which the error of such a failure mentions
@@ -57,7 +58,7 @@ class _Switched(NamedTuple):
 
 
 _switched: dict[int, _Switched] = {}  # by the id of a config, which its switches keep alive
-_windows: dict[tuple[int | None, bool], Window] = {}  # by the size of a mask's window, and whether it is bidirectional
+_windows: dict[tuple[int | None, bool], Window | str] = {}  # by a mask's size, and whether it is bidirectional
 
 
 class _Switch:
@@ -141,19 +142,19 @@ def _make_mask(config: Any, q_length: int, kv_length: int, **options: Any) -> An
     return make(config=config, q_length=q_length, kv_length=kv_length, **options)
 
 
-def _window(sees: Callable[..., Tensor], local_size: int | None) -> Window:
+def _window(sees: Callable[..., Tensor], local_size: int | None) -> Window | str:
     """Read from the model's own mask function, since a short batch would not show a wrong window."""
     reach = (local_size or 0) + 2
     offsets = torch.arange(-reach, reach + 1, device="cpu")
     queries, zero = torch.tensor([[reach], [reach + 1]], device="cpu"), torch.zeros((), dtype=torch.long, device="cpu")
     try:
         first, second = sees(zero, zero, queries, queries + offsets).expand(2, len(offsets))
-    except (IndexError, RuntimeError) as error:
-        raise UnsupportedAttention("its attention mask depends on more than the distance between tokens") from error
-    seen = offsets[first]
-    left, right = -int(seen[0]), int(seen[-1])
-    if not torch.equal(first, second) or len(seen) != left + right + 1:
-        raise UnsupportedAttention("its attention mask is neither full, causal nor a sliding window")
+    except (IndexError, RuntimeError):
+        return "its attention mask depends on more than the distance between tokens"
+    seen = offsets[first].tolist()
+    if 0 not in seen or not torch.equal(first, second) or len(seen) != seen[-1] - seen[0] + 1:
+        return "its attention mask is neither full, causal nor a sliding window"
+    left, right = -seen[0], seen[-1]
     return -1 if left == reach else left, -1 if right == reach else right
 
 
@@ -163,6 +164,8 @@ def _attend(
     """Takes (1, heads, tokens, head size) and returns (1, tokens, heads, head size), as transformers expects."""
     if not isinstance(attention_mask, _PackedMask):
         return _original_attention(module)(module, query, key, value, attention_mask, **options)
+    if isinstance(attention_mask.window, str):
+        raise UnsupportedAttention(attention_mask.window)
     for name in _UNSUPPORTED_ARGUMENTS:
         if options.get(name) is not None:
             raise UnsupportedAttention(f"its attention uses `{name}`")

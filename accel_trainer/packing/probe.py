@@ -105,19 +105,27 @@ class _Probe:
         assert batch is not None
         return batch
 
+    def _forward(self, /, **arguments: Any) -> Any:
+        """A user's module may return only a loss, which hardly shows a leak. So its model's outputs are added."""
+        if not self._transformer.is_wrapped:
+            return self._module(**arguments)
+        inner: list[Tensor] = []
+        with self._transformer.model.register_forward_hook(lambda _, __, output: inner.extend(tensors_in(output))):
+            return self._module(**arguments), [each for each in inner if each.ndim > 2]
+
     def _padded(self, batch: TokenBatch) -> Any:
         arguments = {name: value for name, value in batch.arguments.items() if name not in BOUNDARY_ARGUMENTS}
-        return self._module(**{**arguments, **batch.reachable_labels()})
+        return self._forward(**{**arguments, **batch.reachable_labels()})
 
     def _run_padded(self) -> None:
         self._expected = [self._padded(self._batch), self._padded(self._changed)]
 
     def _packed(self, way: PackedPass, batch: TokenBatch) -> Any:
         def with_mask(**arguments: Any) -> Any:
-            return self._module(**arguments, attention_mask=torch.ones_like(arguments["position_ids"]))
+            return self._forward(**arguments, attention_mask=torch.ones_like(arguments["position_ids"]))
 
         keeps_mask = way.separation is Separation.MODEL_AS_CALLED and self._call.has("attention_mask")
-        return way.outputs(with_mask if keeps_mask else self._module, batch)
+        return way.outputs(with_mask if keeps_mask else self._forward, batch)
 
     def _compare(self, way: PackedPass) -> str | None:
         found = [tensors_in(self._packed(way, batch)) for batch in (self._batch, self._changed)]
@@ -154,7 +162,7 @@ class _Probe:
         # A masked score of the model's own attention would pass the NaN on too.
         ours = replace(way, separation=Separation.OUR_ATTENTION)
         with replaced_forward(embeddings, poisoned):
-            padded, packed = self._padded(self._batch), ours.outputs(self._module, self._batch)
+            padded, packed = self._padded(self._batch), ours.outputs(self._forward, self._batch)
         return _MIXES_TOKENS if ours.shapes and stays_finite(padded) and not stays_finite(packed) else None
 
     # The loss

@@ -26,6 +26,16 @@ MODELS = {
         {**DECODER, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     ),
     "qwen3": ("Qwen3ForCausalLM", DECODER),
+    "qwen2_moe": (  # which also makes a mask, for a window of 0, that no layer uses
+        "Qwen2MoeForCausalLM",
+        {
+            **DECODER,
+            "num_experts": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 8,
+            "shared_expert_intermediate_size": 8,
+        },
+    ),
     "mistral": ("MistralForCausalLM", {**DECODER, "sliding_window": 16}),  # wider than the start-up comparison's rows
     "mixtral": ("MixtralForCausalLM", {**DECODER, "num_local_experts": 3, "output_router_logits": True}),
     "gemma2": (
