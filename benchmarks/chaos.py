@@ -12,18 +12,20 @@ A failure prints the seed that repeats it, and the exit code is then 1.
 import gc
 import hashlib
 import itertools
+import shutil
 import signal
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from chaos_job import import_libraries
+from chaos_job import import_libraries, mirror_of
 from chaos_launch import MOMENTS, Failure, Kill, Launch, draw_kills, log_path, read_journal
 from chaos_recipes import LAYOUTS, Recipe, draw_recipe
 from reporting import fill_defaults, make_parser, positive, progress, report, run_script
 
-from accel_trainer.checkpoint.store import checkpoints_by_step, read_state, verify
+from accel_trainer.checkpoint.store import checkpoints_by_step, read_state, select, verify
+from accel_trainer.errors import CheckpointError
 from accel_trainer.loop.throughput import Throughput
 from accel_trainer.tracking.jsonl import read_metrics
 
@@ -110,6 +112,10 @@ class Trial:
     def _finish(self) -> dict[str, Any]:
         if any(codes := self._launch().wait()):
             raise Failure(f"the {self.folder.name} run failed by itself, with exit codes {codes}")
+        if self.recipe.storage != "disk":
+            local, copied = (select(folder) / "manifest.json" for folder in (self.folder, mirror_of(self.folder)))
+            if local.read_bytes() != copied.read_bytes():
+                raise Failure(f"the mirror ends with {copied.parent}, which differs from {local.parent}")
         return outcome(self.folder, self.recipe.processes)
 
     def _launch_and_kill(self, kill: Kill) -> None:
@@ -124,6 +130,8 @@ class Trial:
         self.counts[sent[0]["moment"]] += 1
         if not was_sigkill and sent[0]["phase"] == "training":
             self._require_clean_stop(kill, codes)
+        if self.recipe.storage == "mirror only" and self.folder.exists():
+            shutil.rmtree(self.folder)
 
     def _require_clean_stop(self, kill: Kill, codes: list[int]) -> None:
         if set(codes) != {128 + signal.Signals[kill.signal]}:
@@ -144,7 +152,7 @@ def try_recipe(recipe: Recipe, kills: int, scratch: Path) -> Counter[str]:
     summary = f"seed {recipe.seed} ({recipe.layout}, {recipe.model}, {recipe.optimizer}, {recipe.data})"
     try:
         trial.run(kills)
-    except Failure as failure:
+    except (Failure, CheckpointError) as failure:
         output = log_path(trial.folder).read_text(errors="replace").splitlines()[-25:]
         progress("\n".join([f"{summary} FAILED: {failure}", str(recipe), *trial.history, "Last output:", *output]))
         progress(f"Repeat it with: python benchmarks/chaos.py --seed {recipe.seed} --kills {kills} --keep FOLDER\n")

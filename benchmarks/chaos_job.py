@@ -41,17 +41,24 @@ def build_trainer(recipe: Recipe, folder: Path, rank: int, callback: Callback, n
     torch.seed()
     held_out = [make_samples(11, first_id=1000), make_samples(5, first_id=2000)]
     eval_data = [None, held_out[0], {"first": held_out[0], "second": held_out[1]}][recipe.eval_sets]
+    config = {**recipe.config, "run": {"dir": str(folder), "snapshot_exclude": ["*"]}}
+    if recipe.storage != "disk":
+        config["checkpoint"] = config["checkpoint"] | {"mirror": mirror_of(folder).as_uri()}
     trainer = Job(
         model,
         build_data(recipe, rank),
         eval_data,
-        config={**recipe.config, "run": {"dir": str(folder), "snapshot_exclude": ["*"]}},
+        config=config,
         collate_fn=None if recipe.data == "DataLoader" else collate,
         eval_collate_fn=collate,
-        callbacks=[callback, *([EMA(0.9)] if recipe.ema else [])],
+        callbacks=[callback, *[OwnSaves()] * recipe.own_saves, Counting(), *[EMA(0.9)] * recipe.ema],
     )
     trainer.recipe, trainer.notify = recipe, notify
     return trainer
+
+
+def mirror_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-mirror")
 
 
 class Job(Trainer):
@@ -108,6 +115,34 @@ class Job(Trainer):
             case "ReduceLROnPlateau":
                 return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1, threshold=0.2)
         return None
+
+
+class OwnSaves(Callback):
+    """Saves before the later callbacks, the logging and the evaluation of a step, which a resume must catch up on."""
+
+    def on_step_end(self, trainer):
+        if trainer.state.step % 3 == 0:
+            trainer.save_checkpoint()
+
+
+class Counting(Callback):
+    """Its state shows a call that a resume has repeated or left out."""
+
+    def __init__(self) -> None:
+        self.steps = self.evaluations = 0
+
+    def on_step_end(self, trainer):
+        self.steps += 1
+        trainer.log({"noise": random.random()})
+
+    def on_evaluate(self, trainer, metrics):
+        self.evaluations += 1
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        vars(self).update(state)
 
 
 def _loss(batch: dict[str, torch.Tensor], model: Any) -> torch.Tensor:

@@ -12,6 +12,7 @@ OWN_SCHEDULERS = ("SequentialLR", "OneCycleLR", "ReduceLROnPlateau")
 DATASETS = ("list", "augmented dataset", "DataLoader")
 STREAMS = ("stream", "stream with state", "split stream", "datasets stream")
 MIXTURES = ("mixture of datasets", "mixture with a stream")
+STORAGES = ("disk", "disk and mirror", "mirror only")  # the last loses the run's folder with each kill
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Recipe:
     mix_by: str
     eval_sets: int
     ema: bool
+    own_saves: bool  # a callback calls save_checkpoint
+    storage: str
     bad_steps: dict[int, float]  # what the loss of these steps is multiplied by
     config: dict[str, Any]
 
@@ -94,6 +97,8 @@ def draw_recipe(seed: int) -> Recipe:
         mix_by=dice.pick("mix by", "samples", "tokens"),
         eval_sets=eval_sets,
         ema=optimizer != "schedule-free" and dice.chance("ema", 0.5),
+        own_saves=dice.chance("own saves", 0.3),
+        storage=dice.pick("storage", *STORAGES, *["disk"] * 7),
         bad_steps=dice.pick("bad steps", {}, {9: 1e4, 12: 1e4}, {4: float("nan"), 10: 1e4, 11: 1e4}),
         config=config,
     )

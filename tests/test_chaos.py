@@ -52,6 +52,7 @@ def test_the_default_run_draws_every_kind_of_recipe_and_kill():
     assert {recipe.optimizer for recipe in recipes} == set(kinds.OPTIMIZERS)
     assert {recipe.scheduler for recipe in recipes} == {None, *kinds.OWN_SCHEDULERS}
     assert {recipe.data for recipe in recipes} == {*kinds.DATASETS, *kinds.STREAMS, *kinds.MIXTURES}
+    assert {recipe.storage for recipe in recipes} == set(kinds.STORAGES)
     kills = [kill for recipe in recipes for kill in launch.draw_kills(recipe, steps=15, count=5)]
     assert {kill.moment for kill in kills} == set(launch.MOMENTS)
     assert {kill.signal for kill in kills} == {"SIGKILL", "SIGTERM", "SIGINT", "SIGUSR1"}
