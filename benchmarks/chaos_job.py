@@ -28,8 +28,10 @@ def import_libraries(recipe: Recipe) -> None:
         family = "bert" if recipe.model == "bert" else "llama"
         names += [f"transformers.models.{family}.modeling_{family}"]
     names += ["peft"] * (recipe.model == "lora") + ["datasets"] * (recipe.data == "datasets stream")
-    for name in names:
+    for name in names + ["schedulefree"] * (recipe.optimizer == "schedule-free"):
         importlib.import_module(name)
+    if recipe.model in TRANSFORMERS:  # its first call compiles a thousand patterns
+        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(family)
 
 
 def build_trainer(recipe: Recipe, folder: Path, rank: int, callback: Callback, notify: Callable[..., None]) -> Trainer:
