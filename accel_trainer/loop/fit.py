@@ -258,7 +258,9 @@ def _undo_partial_step(session: Session) -> None:
 
 
 def _finish(session: Session, trained: bool) -> None:
-    session.metrics.record_logged()
+    # After a signal, the checkpoint holds what the unlogged steps gave `log`, and the resumed run records it.
+    if session.state.stop_reason != "signal" or not session.metrics.unlogged_steps:
+        session.metrics.record_logged()
     session.saver.wait()
     session.callbacks.raise_any_failure()
     session.edits.warn_of_edits_during_fit(session.trainer.config)

@@ -1,6 +1,7 @@
 """Callbacks that fail, fork or switch the model's mode, and the STOP file."""
 
 import multiprocessing
+import signal
 
 import pytest
 import torch
@@ -157,3 +158,17 @@ def test_what_a_callback_froze_or_unfroze_stays_so_after_a_resume(same_process):
     resumed.fit()
     assert whole.unwrapped_model[1].num_batches_tracked == 2
     torch.testing.assert_close(resumed.unwrapped_model.state_dict(), whole.unwrapped_model.state_dict(), rtol=0, atol=0)
+
+
+def test_values_logged_before_a_stop_signal_are_recorded_once():
+    def make():
+        config = settings(dir="run", train={"max_steps": 4}, log={"every_steps": 4})
+        log = At(1, 2, 3, 4, action=lambda trainer: trainer.log({"own": trainer.state.step}))
+        stop = At(2, action=lambda trainer: signal.raise_signal(signal.SIGUSR1))
+        return Regressor(mlp(), points(8), config=config, callbacks=[log, stop])
+
+    with pytest.raises(SystemExit):
+        make().fit()
+    resumed = make()
+    resumed.fit()
+    assert curve(resumed.run_dir, "own") == {4: 2.5}
