@@ -7,13 +7,15 @@ shard. A group has its own seed, so the values depend on neither the number of p
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.meta import (
     Initializer,
@@ -22,30 +24,50 @@ from accel_trainer.integrations.meta import (
     library_initializers,
 )
 from accel_trainer.parallel.layers import children_first, find_layers
-from accel_trainer.parallel.meta import Slot, local_part, slots_of
+from accel_trainer.parallel.meta import Slot, local_part, meta_slots, slots_of
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host
 from accel_trainer.watchdog import activity
+
+logger = main_logger(__name__)
 
 _METHODS = ("reset_parameters", "_reset_parameters", "init_weights")  # torch's, its attention's, and timm's
 _UNSET_INTEGER = 113  # integers have no NaN to show that nothing has written to them
 
 
-def initialize(model: nn.Module, slots: list[Slot], seed: int) -> list[Slot]:
-    """Fill `slots`, which already have memory. Returns those that the model's initializers do not set."""
+def initialize(model: nn.Module, slots: list[Slot], seed: int, writes: Mapping[str, int]) -> list[Slot]:
+    """Fill `slots`, which already have memory. Returns those that the model's initializers do not set.
+
+    `writes` is the result of `count_writes` for the model as its constructor left it.
+    """
     if not slots:
         return []
-    initializer, unset = _GroupInitializer(model), []
+    initializer, unset, incomplete = _GroupInitializer(model), [], []
     with borrowed_generators(torch.device("cpu")), torch.no_grad():
         for group in _groups(model, slots):
             activity("initializing the model")
             values = initializer.values_of(group, derive_seed(seed, group[0].name))
             unset += [slot for slot in group if slot not in values]
+            incomplete += [slot.name for slot in values if writes.get(slot.name, 0) > values[slot]._version]
             while values:
                 slot, whole = values.popitem()
                 _copy_own_part(whole, slot.get())
                 del whole
         copies = _copy_originals(model, slots)
+    if incomplete:
+        logger.warning(
+            "The constructor of %s changed %s in a way that no reset_parameters() repeats. On the meta device that "
+            "change is lost; move the code into reset_parameters(), and call that from __init__.",
+            type(model).__name__.removeprefix("FSDP"),
+            incomplete[0] + (f" and {len(incomplete) - 1} more tensors" if len(incomplete) > 1 else ""),
+        )
     return [slot for slot in unset if slot not in copies]
+
+
+def count_writes(model: nn.Module) -> dict[str, int]:
+    """How often each `meta` parameter was changed in place, which torch counts although there are no values."""
+    from_library = library_initializers(model)
+    slots = [slot for slot in meta_slots(model) if slot.is_parameter and slot.module not in from_library]
+    return {slot.name: slot.get()._version for slot in slots}
 
 
 def _groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
@@ -134,12 +156,19 @@ class _GroupInitializer:
 
 def _own_initializers(module: nn.Module) -> list[Initializer]:
     methods = [getattr(module, name) for name in _METHODS if callable(getattr(type(module), name, None))]
-    return [method for method in methods if _needs_no_arguments(method)]
+    initializers = [method for method in methods if _accepts(method)]
+    # Many models follow transformers in calling `self.apply(self._init_weights)` from their constructor.
+    per_module: Any = getattr(module, "_init_weights", None) if hasattr(type(module), "_init_weights") else None
+    if initializers or per_module is None:
+        return initializers
+    if _accepts(per_module):
+        return [per_module]
+    return [partial(module.apply, per_module)] if _accepts(per_module, module) else []
 
 
-def _needs_no_arguments(method: Any) -> bool:
+def _accepts(method: Any, *args: Any) -> bool:
     try:
-        inspect.signature(method).bind()
+        inspect.signature(method).bind(*args)
     except TypeError:
         return False
     return True

@@ -68,7 +68,7 @@ class Layout:
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Overwrite device tensors with the first data rank's, in a few large messages."""
         if self.data_size > 1 and tensors:
-            dist._broadcast_coalesced(self.device_group, tensors, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined]
+            dist._broadcast_coalesced(self.device_group, tensors, _BROADCAST_BYTES, 0)
 
     def all_equal(self, value: object) -> bool:
         """Whether every data rank has the same value."""

@@ -14,7 +14,7 @@ from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.meta import adapter_modules
 from accel_trainer.parallel.activations import checkpoint_activations
-from accel_trainer.parallel.initialization import initialize
+from accel_trainer.parallel.initialization import count_writes, initialize
 from accel_trainer.parallel.layers import find_layers, outermost
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.meta import (
@@ -63,7 +63,7 @@ def prepare_models(
     if load_weights is not None and not has_meta:
         load_weights()
 
-    empty = {}
+    empty, writes = {}, {name: count_writes(module) if has_meta else {} for name, module in models.items()}
     for name, module in models.items():
         if has_meta:
             restore_ties(module)
@@ -74,7 +74,7 @@ def prepare_models(
         _unfilled[module] = on_meta[0][name]
         empty[name] = [slot for slot in slots_of(module) if slot.name in _unfilled[module]]
     if has_meta:
-        _fill(models, empty, config, layout, load_weights, resumes)
+        _fill(models, empty, writes, config, layout, load_weights, resumes)
     for module in models.values():
         _unfilled.pop(module, None)
 
@@ -104,6 +104,7 @@ def _transform(module: nn.Module, config: TrainerConfig, plugin: Any) -> None:
 def _fill(
     models: dict[str, nn.Module],
     empty: dict[str, list[Slot]],
+    writes: dict[str, dict[str, int]],
     config: TrainerConfig,
     layout: Layout,
     load_weights: Callable[[], None] | None,
@@ -127,7 +128,7 @@ def _fill(
             slots = [*unloaded, *(slot for slot in slots if not slot.is_persistent)]
         elif resume_loads_all:
             slots = [slot for slot in slots if not slot.is_persistent]
-        if unset := initialize(module, slots, derive_seed(config.seed, "initialization", name)):
+        if unset := initialize(module, slots, derive_seed(config.seed, "initialization", name), writes[name]):
             other_cure = (
                 "load it with run.init_from"
                 if unset[0].is_persistent

@@ -89,7 +89,8 @@ def device_mesh(accelerator: Accelerator, layout: Layout) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
     if accelerator.torch_device_mesh is None:
-        return DeviceMesh.from_group(layout.device_group or dist.group.WORLD, accelerator.device.type)
+        data_ranks: Any = layout.device_group or dist.group.WORLD
+        return DeviceMesh.from_group(data_ranks, accelerator.device.type)
     mesh = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
     for group in mesh.get_all_groups():  # Accelerate made them with the backend's default timeout
         distributed.extend_timeout(group)

@@ -53,6 +53,26 @@ def test_a_model_on_meta_gets_its_own_initialization_from_the_runs_seed():
     assert untied.head.weight is untied.embed.weight
 
 
+@pytest.mark.parametrize("scales_afterwards", [False, True])
+def test_the_apply_convention_is_followed_and_other_changes_in_the_constructor_are_reported(scales_afterwards):
+    class Custom(Decoder):
+        def __init__(self):
+            super().__init__()
+            self.apply(self._init_weights)
+            if scales_afterwards:
+                nn.init.normal_(self.blocks[1].up.weight, std=0.001)
+
+        def _init_weights(self, module):
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+
+    model = on_meta(Custom)
+    initial(model, dir="run")
+    assert not model.blocks[0].up.bias.any()
+    log = Path("run/train.log").read_text()
+    assert ("warning:" in log) == ("changed blocks.1.up.weight in a way" in log) == scales_afterwards
+
+
 def test_tensors_that_have_values_keep_them():
     model = decoder()
     model.blocks[0].up = on_meta(lambda: nn.Linear(5, 9))

@@ -53,7 +53,7 @@ def sharded_results():
         with warnings.catch_warnings(record=True) as caught:
             updates[name], trainer = update(name)
         assert not [warning for warning in caught if "FSDP" in str(warning.message)]
-        assert "WARNING" not in (trainer.run_dir / "train.log").read_text(), name
+        assert "warning:" not in (trainer.run_dir / "train.log").read_text(), name
         model = trainer.unwrapped_model
         assert all(hasattr(parameter, "to_local") for parameter in model.parameters())
         assert sum(hasattr(module, "reshard") for module in model.modules()) >= 3, name
@@ -76,7 +76,7 @@ def test_common_models_shard_with_the_default_policy_and_behave_as_on_one_proces
 def test_activation_checkpointing_is_exact_with_dropout_and_with_a_cache(name):
     expected, plain = update(name, 0.3)
     result, checkpointed = update(name, 0.3, train={"activation_checkpointing": True})
-    assert torch.equal(result, expected) and "WARNING" not in (checkpointed.run_dir / "train.log").read_text()
+    assert torch.equal(result, expected) and "warning:" not in (checkpointed.run_dir / "train.log").read_text()
     gradients = []
     for model in (plain.unwrapped_model, checkpointed.unwrapped_model):
         row = samples(name)[0]["input_ids"][None]
@@ -94,9 +94,10 @@ def e1():
 
 
 @pytest.mark.parametrize("name", [*NAMES, "e1"])
-def test_on_meta_a_model_is_initialized_like_its_constructor_does(name):
+def test_on_meta_a_model_is_initialized_like_its_constructor_does(name, caplog):
     make = e1 if name == "e1" else lambda: build(name)
     expected, model = make(), filled(on_meta(make))
+    assert "constructor" not in caplog.text
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     for (key, parameter), other in zip(model.named_parameters(), expected.parameters(), strict=True):
         if other.min() == other.max():
