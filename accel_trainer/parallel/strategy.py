@@ -59,8 +59,8 @@ class Strategy:
     def sync_buffers(self) -> None:
         """Give every process the first one's buffers, such as BatchNorm's running statistics."""
         if self.layout.data_size > 1:
-            buffers = (part._buffers.get(name) for part, name in self._persistent_buffers)
-            self.layout.broadcast([buffer.detach() for buffer in buffers if buffer is not None])
+            buffers: Any = (part._buffers.get(name) for part, name in self._persistent_buffers)
+            self.layout.broadcast([buffer.detach() for buffer in buffers if _may_change(buffer)])
 
     def end_step(self) -> None:
         """Checkpoints hold the first process's buffers, so the next step, the EMA and evaluation all use those."""
@@ -202,6 +202,11 @@ class Sharded(Strategy):
 
     def reshard(self) -> None:
         reshard(self.module)
+
+
+def _may_change(buffer: torch.Tensor | None) -> bool:
+    """Large integer buffers are quantized weights or masks, and sending them after every step would be slow."""
+    return buffer is not None and (buffer.is_floating_point() or buffer.is_complex() or buffer.numel() <= 1 << 18)
 
 
 def _has_reentrant_checkpoint(output: Any) -> bool:
