@@ -25,12 +25,12 @@ SIX_STEPS = {
 ORDINARY = 3, 4
 
 
-def main_job(folder, precision, *callbacks):
-    """train.py as it is, but for the callbacks."""
+def main_job(folder, precision, *added):
+    """train.py as it is, with some callbacks added."""
     from accel_trainer.protein import E1Trainer
 
-    def with_callbacks(*args, **kwargs):
-        return E1Trainer(*args, **kwargs, callbacks=callbacks)
+    def with_callbacks(*args, callbacks=(), **kwargs):
+        return E1Trainer(*args, **kwargs, callbacks=[*callbacks, *added])
 
     small = "model.hidden_size=16", "model.num_hidden_layers=2", "dataset.max_tokens=32", "dataset.eval_share=0.005"
     steps = (
