@@ -150,7 +150,7 @@ def _write_merged(weights: ExportWeights, model: nn.Module | None, dtype: torch.
             f"merging needs the frozen weights ({some_of(sorted(absent))}), which {weights.checkpoint.path} left out "
             "and this process holds only in part. Export on one process, or train with checkpoint.save_frozen=true."
         )
-    plain, tensors = merge_adapters(model, tensors)
+    plain, tensors = merge_adapters(model, tensors, dtype)
     form = export_format(plain)
     if form.problem or saves_itself(plain):
         _save_pretrained(plain, cast(tensors, dtype), draft)

@@ -4,11 +4,11 @@ import copy
 import dataclasses
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,8 +22,9 @@ from accel_trainer.wrappers import unwrap
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 
-# Tracing a large mixture of experts takes seconds, so it is repeated only if the model's tensors change.
-_conversions: WeakKeyDictionary[nn.Module, tuple[Any, list[Group]]] = WeakKeyDictionary()
+T = TypeVar("T")
+
+_remembered: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -76,7 +77,8 @@ def _adapter_format(model: Any) -> ExportFormat:
     texts = {str(Path(folder, peft.ADAPTER_CONFIG)): peft.adapter_config(model, folders[folder]) for folder in folders}
     if not peft.is_peft_model(model):
         texts |= _generation_config(model)
-    adapters = {folder: peft.adapter_keys(model, adapter) for folder, adapter in folders.items()}
+    inputs = texts, list(model.state_dict(keep_vars=True))
+    adapters = _reused(model, inputs, lambda: {folder: peft.adapter_keys(model, folders[folder]) for folder in folders})
     return ExportFormat(texts, adapters=adapters, key_prefix=peft.key_prefix(model))
 
 
@@ -109,9 +111,14 @@ def _transformers_format(model: Any) -> ExportFormat:
     omit = [*tied_aliases(model), *never_saved(model)]
     state = {name: tensor for name, tensor in bare_tensors(model).items() if name not in omit}
     shapes = [(name, tensor.shape) for name, tensor in state.items()]
-    if _conversions.get(model, (None,))[0] != shapes:
-        _conversions[model] = shapes, trace_conversion(model, state)
-    return ExportFormat(texts, omit, _conversions[model][1])
+    return ExportFormat(texts, omit, _reused(model, shapes, lambda: trace_conversion(model, state)))
+
+
+def _reused(model: nn.Module, inputs: Any, compute: Callable[[], T]) -> T:
+    """Every save asks for the format, and training waits. The slow part is repeated only if its `inputs` change."""
+    if model not in _remembered or _remembered[model][0] != inputs:
+        _remembered[model] = inputs, compute()
+    return _remembered[model][1]
 
 
 def _config_of(model: Any) -> Any:

@@ -17,8 +17,13 @@ from accel_trainer.wrappers import unwrap
 _WITHOUT_MERGE = "Export it without merge=True."
 
 
-def merge_adapters(model: nn.Module, weights: Mapping[str, LazyTensor]) -> tuple[nn.Module, dict[str, LazyTensor]]:
-    """The base model on the meta device, and its weights with the active adapters added. `model` may be sharded."""
+def merge_adapters(
+    model: nn.Module, weights: Mapping[str, LazyTensor], dtype: torch.dtype | None
+) -> tuple[nn.Module, dict[str, LazyTensor]]:
+    """The base model on the meta device, and its weights with the active adapters added. `model` may be sharded.
+
+    Merged layers keep the precision of their sums if they are going to be cast to a `dtype`, and else the base's.
+    """
     if not any(hasattr(module, "peft_config") for module in model.modules()):
         raise CheckpointError(f"the model has no PEFT adapter to merge. {_WITHOUT_MERGE}")
     if any(getattr(module, "hf_quantizer", None) is not None for module in model.modules()):
@@ -37,8 +42,10 @@ def merge_adapters(model: nn.Module, weights: Mapping[str, LazyTensor]) -> tuple
             return visit(module.get_base_model(), f"{old}base_model.model.", new)
         if _is_adapter_layer(module):
             own = {name: weights[old + name] for name in bare_tensors(module) if old + name in weights}
-            compute, plain = partial(_merged_tensors, module, own), _original(_empty_copy(module, {}))
-            merged.update({new + name: last.member(compute, name, like) for name, like in bare_tensors(plain).items()})
+            plain = _original(_empty_copy(module, {}))
+            results = {name: _widened(like) if dtype else like for name, like in bare_tensors(plain).items()}
+            compute = partial(_merged_tensors, module, own, results)
+            merged.update({new + name: last.member(compute, name, like) for name, like in results.items()})
             return plain
         for name in (*module._parameters, *module._buffers):
             if old + name in weights:
@@ -76,20 +83,25 @@ def _original(module: Any) -> nn.Module:
     return module
 
 
-def _merged_tensors(layer: nn.Module, weights: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Always a copy, since PEFT adds in place."""
+    return tensor.to(
+        torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype, copy=True
+    )
+
+
+def _merged_tensors(
+    layer: nn.Module, weights: Mapping[str, LazyTensor], like: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     """The sum is taken in fp32 or wider, and rounded once."""
     layer = _empty_copy(layer, {})
-    dtypes = {name: tensor.dtype for name, tensor in bare_tensors(_original(_empty_copy(layer, {}))).items()}
-    values = {name: tensor.read(()) for name, tensor in weights.items()}
-    for name, value in values.items():  # a copy in any case, since PEFT adds in place
-        dtype = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else value.dtype
-        values[name] = value.to(dtype, copy=True)
+    values = {name: _widened(tensor.read(())) for name, tensor in weights.items()}
     with substituted(layer, values), torch.no_grad():
         try:
             merged = bare_tensors(_merge(layer))
         except (NotImplementedError, ValueError, RuntimeError) as error:
             raise CheckpointError(f"PEFT cannot merge this adapter: {error}. {_WITHOUT_MERGE}") from error
-    return {name: merged[name].to(dtype) for name, dtype in dtypes.items()}
+    return {name: merged[name].to(tensor.dtype) for name, tensor in like.items()}
 
 
 def _merge(module: Any) -> nn.Module:

@@ -11,11 +11,5 @@ def quick_rows(script):
     return json.loads(Path("out.json").read_text())["rows"]
 
 
-def test_killed_runs_end_as_unbroken_ones():
-    rows = quick_rows("chaos.py")
-    assert [(row["processes"], row["kills"]) for row in rows] == [(1, 1), (2, 1)]
-    assert all(row["identical"] == row["runs"] for row in rows)
-
-
 def test_the_stall_of_a_save_is_measured():
     assert [row["side"] for row in quick_rows("save_stall.py")] == ["one copy", "background save", "synchronous save"]

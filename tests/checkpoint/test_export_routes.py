@@ -10,13 +10,15 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from accel_trainer import Checkpoints, load_weights
+from accel_trainer import Checkpoints, distributed, load_weights
 from accel_trainer.checkpoint import weight_files
 from accel_trainer.checkpoint.export import export_checkpoint, save_tokenizer
 from accel_trainer.checkpoint.partial import load_checkpoint_weights
 from accel_trainer.errors import CheckpointError, ConfigError
 from tests.checkpoint.parts import Holder, assert_same, contents, network, rewrite, save_one
 from tests.checkpoint.test_export import TOKENS, disturb, language_model
+from tests.support.processes import join_group, run_processes
+from tests.support.standin import DEVICE, on_standin
 
 SMALL = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -188,6 +190,14 @@ def test_a_merged_export_is_a_plain_model_and_the_live_one_is_unchanged(settings
         export_checkpoint(path, "other", merge=True)
 
 
+def test_a_merge_into_a_bf16_base_is_rounded_only_to_the_exports_dtype():
+    load = pretrained()
+    model = disturb(with_lora(load().bfloat16()))
+    folder = export_checkpoint(save_one({"model": model}), "merged", model=model, merge=True, dtype=torch.float32)
+    name = "model.layers.0.self_attn.q_proj.weight"
+    assert_same(load_file(folder / "model.safetensors")[name], model.float().merge_and_unload().state_dict()[name])
+
+
 def test_pretrained_weights_load_into_the_base_of_a_model_with_adapters():
     load = pretrained()
     model = with_lora(build("LlamaForCausalLM", seed=1), modules_to_save=["lm_head"])
@@ -259,3 +269,67 @@ def test_evaluation_weights_are_the_averages_with_their_buffers_and_the_frozen_b
     live[0].bias.data += 1
     with pytest.raises(CheckpointError, match="without its frozen weights"):
         load_checkpoint_weights(live, path)
+
+
+def _export_while_sharded():
+    from peft import PeftModel, PromptEncoderConfig, get_peft_model
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from transformers import LlamaForCausalLM
+
+    def load():
+        return LlamaForCausalLM.from_pretrained("base")
+
+    def sharded(model):
+        for module in [*(m for m in model.modules() if type(m).__name__.endswith("DecoderLayer")), model]:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    join_group()
+    mesh, options = init_device_mesh("cpu", (2,)), {"save_frozen": False, "random_state": False}
+    torch.manual_seed(0)
+    lora = disturb(with_lora(load()))
+    prompt = get_peft_model(
+        load(), PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4)
+    )
+    for name, model in {"lora": lora, "prompt": prompt}.items():
+        expected, path = logits(model), save_one({"model": sharded(model)}, name, **options)
+        load_checkpoint_weights(model, path)
+        if distributed.is_main():
+            adapter = export_both_ways(path, model)
+            assert len(load_file(adapter / "adapter_model.safetensors")) == (2 if name == "lora" else 1)
+            assert_same(logits(PeftModel.from_pretrained(load(), adapter)), expected)
+        if distributed.is_main() and name == "lora":  # the frozen base comes from the pretrained files
+            merged = export_checkpoint(path, "merged", model=model, merge=True)
+            torch.testing.assert_close(logits(LlamaForCausalLM.from_pretrained(merged)), expected)
+        assert_same(logits(model), expected)
+
+    model = sharded(experts(seed=1))
+    load_weights(model, "experts")
+    assert_same(logits(model), logits(experts()))
+
+
+def test_sharded_models_export_from_one_process_and_load_converted_weights():
+    pretrained()
+    experts().save_pretrained("experts")
+    run_processes(_export_while_sharded)
+
+
+@on_standin
+def test_a_model_on_a_device_saves_exports_and_loads():
+    load = pretrained()
+    model = disturb(with_lora(load()))
+    expected, convolution = logits(model), nn.Conv2d(2, 2, 2).to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(convolution.parameters(), fused=True)
+    convolution(torch.ones(1, 2, 2, 2, device=DEVICE)).sum().backward()
+    optimizer.step()
+    objects = {"model": model.to(DEVICE), "convolution": convolution, "optimizer": optimizer}
+    path = save_one(objects, save_frozen=False)
+    Checkpoints(path.parent).load(objects)
+    moment = optimizer.state[convolution.weight]["exp_avg"]
+    assert (moment.device, moment.stride()) == (convolution.weight.device, convolution.weight.stride())
+    merged = export_checkpoint(path, "merged", model=disturb(model), merge=True)
+    torch.testing.assert_close(logits(type(load()).from_pretrained(merged)), expected)
+    for restore in (load_checkpoint_weights, lambda model, path: load_weights(model, export_both_ways(path, model))):
+        restore(disturb(model), path)
+        torch.testing.assert_close(model(TOKENS.to(DEVICE)).logits.cpu(), expected)
