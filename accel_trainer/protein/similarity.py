@@ -1,7 +1,7 @@
 """Finding the sequences that are similar to a query, and holding out whole clusters of them.
 
 Shared 5-mers pick the candidates, as in BLAST or MMseqs2, and RapidFuzz's edit distance decides. The search is a
-heuristic: it finds nearly all pairs above 80% identity and most above 50%, and is not meant for remote homology.
+heuristic: it can miss a pair, more often at low identity, and is not meant for remote homology.
 """
 
 import zlib
