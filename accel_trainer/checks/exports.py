@@ -11,7 +11,7 @@ from accel_trainer.checks.trials import Trial, Trials, copied
 from accel_trainer.errors import AccelTrainerError
 from accel_trainer.integrations.reloading import difference_from_pretrained, exports_only_prompts
 from accel_trainer.loop.overrides import is_overridden
-from accel_trainer.optimization.losses import as_mapping, call_model
+from accel_trainer.optimization.losses import Mean, as_mapping, call_model
 from accel_trainer.optimization.weight_rules import tensors_of
 from accel_trainer.runs.weights import load_weights
 from accel_trainer.seeding import seed_host_and_device
@@ -59,22 +59,20 @@ def check_export(trials: Trials, trial: Trial) -> Row:
 def _outputs_and_weights(trials: Trials, batch: Any, averaged: bool) -> tuple[Any, Any]:
     """The outputs are None for a job that only `train_step` knows how to call."""
     trainer, session, objects = trials.trainer, trials.session, trials.snapshot_of_objects()
-    outputs = None
     with session.device_settings(), trials.models.evaluating(averaged), torch.no_grad():
         weights = fingerprint(trials.models.root.state_dict().values())
         seed_host_and_device(0, session.device)
-        with session.accelerator.autocast():
-            if is_overridden(trainer, "compute_loss"):
-                outputs = [
-                    getattr(each, "value", each) for each in as_mapping(trainer.compute_loss(copied(batch))).values()
-                ]
-            elif not _is_overridden_by_class(trainer, "train_step"):
-                outputs = call_model(trainer.model, copied(batch))
+        try:
+            with session.accelerator.autocast():
+                outputs = _outputs(trainer, copied(batch))
+        except Exception:  # the job's loss may need training mode, or what its own `train_step` prepares
+            outputs = None
     objects.restore()  # the call may have changed the subclass
     tensors = [tensor for _, tensor in tensors_of(outputs, 0) if tensor.is_floating_point()]
     return (fingerprint(tensors).values.nan_to_num(0, 0, 0) if tensors else None), weights
 
 
-def _is_overridden_by_class(trainer: Any, method: str) -> bool:
-    """A trial replaces `train_step` on the instance."""
-    return getattr(type(trainer), method).__module__ != "accel_trainer.trainer"
+def _outputs(trainer: Any, batch: Any) -> Any:
+    if not is_overridden(trainer, "compute_loss"):
+        return call_model(trainer.model, batch)
+    return [each.value if isinstance(each, Mean) else each for each in as_mapping(trainer.compute_loss(batch)).values()]

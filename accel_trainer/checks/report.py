@@ -17,7 +17,10 @@ class Row(NamedTuple):
 
 def format_report(rows: Sequence[Row], warnings: Sequence[str]) -> str:
     """Plain text, which reads the same in a terminal and in a job's log."""
-    cells = [("check", "difference", "result"), *((row.check, row.measured, row.result) for row in rows)]
+    cells = [
+        ("check", "difference", "result"),
+        *((row.check, row.measured.replace("0.0e+00", "0"), row.result) for row in rows),
+    ]
     widths = [max(len(line[column]) for line in cells) for column in range(2)]
     width = max(min(shutil.get_terminal_size((120, 0)).columns, 120), 60)
     lines = []

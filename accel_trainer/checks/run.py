@@ -106,7 +106,7 @@ def _check_parameters(trials: Trials, launch: Trial) -> Row:
             f"Without a gradient in {len(launch.batches)} steps: {some_of(unused)}. Look for a .detach() or a part "
             "that the loss does not call; if they are not needed, name them in train.freeze."
         )
-    measured = f"{len(outside) + len(unused)} of {len(trainable)} not"
+    measured = f"{len(outside) + len(unused)} of {len(trainable)} left out"
     return Row(PARAMETERS, "FAIL" if notes else "pass", measured, " ".join(notes))
 
 

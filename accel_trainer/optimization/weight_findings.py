@@ -156,8 +156,8 @@ def estimate_error(observations: Sequence[Observation], weights: Sequence[float]
     for name in dict.fromkeys(term.name for seen in observations for term in seen.terms):
         parts = [(seen, term) for seen in observations for term in seen.terms if term.name == name]
         kinds, share = {term.kind for _, term in parts}, sum(term.size for _, term in parts) / (total or 1)
-        if {term.compares_samples for seen, term in parts if seen.samples > 1} == {True}:
-            errors[PAIRS] += share / 2
+        if all(term.compares_samples for _, term in parts):
+            errors[PAIRS] += (share or 1) / 2  # with one sample in a part, such a loss is 0
         elif kinds == {Kind.NONLINEAR}:
             errors[NONLINEAR] += share / 2
         elif kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and _is_scaled_sum(parts)):

@@ -3,6 +3,7 @@
 A `TorchFunctionMode` sees each torch call with its arguments. It changes no result, and works without gradients too.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -93,6 +94,10 @@ class LossTracer(TorchFunctionMode):
             terms += [term] if term.resolve is None else scaled(term.resolve(), term.scale) or [term]
         return tuple(terms)
 
+    def release(self) -> None:
+        """Let go of the model's outputs now, without waiting for the garbage collector."""
+        self._numbers.clear()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
@@ -143,7 +148,7 @@ class LossTracer(TorchFunctionMode):
             origin |= Origin.SELECTED
         if any(type(each) is int and each == IGNORED_LABEL for each in (*args, *kwargs.values())):
             origin |= Origin.MASKED
-        if name in _PAIRING and output.shape == (self.samples, self.samples) and self.samples > 1:
+        if name in _PAIRING and output.shape == (self.samples, self.samples):
             from_batch = [each for each in origins if each & Origin.BATCH and each & Origin.PARAMETERS]
             origin |= Origin.PAIRS if len(from_batch) > 1 else Origin.NONE
         if name in ("diag", "diagonal", "trace"):
@@ -340,21 +345,26 @@ def modules_to_step_aside_for(module: Any) -> Iterator[Any]:
 @contextmanager
 def leaving_no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
     """Afterwards the modules' modes, attributes and buffers, and the random generators, are as they were."""
-    parts = [(part, dict(vars(part)), dict(part._buffers)) for part in module.modules()]
-    values = [value for _, attributes, _ in parts for value in attributes.items()]
-    lists = [(value, list(value)) for _, value in values if type(value) is list]
-    generators = [(value, value.get_state()) for _, value in values if isinstance(value, torch.Generator)]
+    parts = list(module.modules())
+    modes = [part.training for part in parts]
+    # FSDP swaps the entries of `_parameters` itself. Hooks are restored, along with any flag that notes them.
+    values = [value for part in parts for name, value in vars(part).items() if name != "_parameters"]
+    tables = [*map(vars, parts), *(value for value in values if type(value) in (dict, OrderedDict))]
+    entries = [dict(table) for table in tables]
+    lists = [(value, list(value)) for value in values if type(value) is list]
+    generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
     # Larger buffers are quantized weights or masks, which no forward pass changes.
     buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers() if buffer.numel() <= 2**22]
     try:
         with borrowed_generators(device):
             yield
     finally:
-        for part, attributes, own_buffers in parts:
-            vars(part).clear()
-            vars(part).update(attributes)
-            part._buffers.clear()  # type: ignore[attr-defined]
-            part._buffers.update(own_buffers)  # type: ignore[attr-defined]
+        for table, saved_entries in zip(tables, entries, strict=True):
+            for key in table.keys() - saved_entries.keys():
+                del table[key]
+            table.update(saved_entries)
+        for part, training in zip(parts, modes, strict=True):
+            part.training = training  # a scripted module keeps it elsewhere
         for value, items in lists:
             value[:] = items
         for generator, state in generators:

@@ -156,6 +156,7 @@ class LossWeighting:
             output = as_mapping(loss_fn(batch))
         counted = self._as_counted(batch)
         if output.get("weight") is not None:
+            tracer.release()
             return output, Observation(samples, float(checked_weight(output["weight"])), has_own_weight=True)
         is_packed = counted is not batch or any(model.is_packed for model in self._models)
         guess, guessed = self._guess(counted, labels, samples)
@@ -163,6 +164,8 @@ class LossWeighting:
             return output, observe(tracer, output.get("loss"), samples, guess, guessed, is_packed)
         except (RuntimeError, TypeError, ValueError):  # such as tensors from inside vmap, which cannot be read
             return output, Observation(samples, float(guessed))
+        finally:
+            tracer.release()
 
     def _as_counted(self, batch: Any) -> Any:
         """Packing drops the targets that would be predicted from padding or from another sample."""
