@@ -52,6 +52,9 @@ class Snapshot:
             if type(value) not in _PLAIN and id(value) not in seen:
                 seen[id(value)] = value
                 queue.extend(self._record(name, value))
+        for tensor in tensors:
+            if id(tensor) not in seen:  # such as one beyond the first items of a very long ModuleList
+                self._record_tensor("our copies", tensor)
 
     def changed(self) -> list[str]:
         """The names of what is now different."""
@@ -159,6 +162,7 @@ class Snapshot:
         yield type(value).__name__, type(value)
 
     def _record_class(self, kind: type) -> Children:
+        yield from ((base.__name__, base) for base in kind.__bases__)
         if not _is_users(getattr(sys.modules.get(kind.__module__), "__file__", None), kind.__module__):
             return
         for key, member in list(vars(kind).items()):
@@ -167,7 +171,6 @@ class Snapshot:
                 yield name, member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             elif not key.startswith(("__", "_abc_")):
                 yield from self._keep_binding(name, partial(vars(kind).get, key, _ABSENT), partial(setattr, kind, key))
-        yield from ((base.__name__, base) for base in kind.__bases__)
 
     def _record_function(self, function: FunctionType) -> Children:
         """The variables of enclosing functions, the defaults, and the globals that its code names."""
@@ -185,6 +188,8 @@ class Snapshot:
 
 
 def _has_own_state(value: Any) -> bool:
+    if issubclass(type(value), torch.nn.Module):  # FSDP gives a module a class of its own
+        return True
     module = type(value).__module__ or ""
     if module.partition(".")[0] in sys.stdlib_module_names and module != "__main__":
         return type(value) is SimpleNamespace or module in ("argparse", "collections")

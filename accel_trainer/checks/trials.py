@@ -99,7 +99,12 @@ class Trials:
         owners = {type(each).__name__: each for each in self._callbacks} | {"train_data": self._inputs.train_data}
         saved = [name for name, owner in owners.items() if hasattr(owner, "state_dict")]
         saved += [f"self.{name}" for name in (*_SET_FOR_EACH_TRIAL, self._key)]
-        saved += ["our modes", "our weightings", *(f"model.{name}" for name in self.models.root.state_dict())]
+        saved += [
+            "our modes",
+            "our weightings",
+            "our copies",
+            *(f"model.{name}" for name in self.models.root.state_dict()),
+        ]
         names = map(_as_attribute, [*self._objects.changed(), *self._model.changed()])
         return [
             name
