@@ -20,6 +20,7 @@ from accel_trainer.checks.measures import metric_difference, on_any_process, rel
 from accel_trainer.checks.report import Row
 from accel_trainer.checks.trials import Trial, Trials, copied
 from accel_trainer.data.loading import StepBatches
+from accel_trainer.optimization.extra_passes import turn_off_dropout
 from accel_trainer.optimization.optimizers import parameters_of
 from accel_trainer.optimization.weight_findings import PROBLEMS, TOLERANCE
 from accel_trainer.optimization.weight_probe import has_rows, rounding_tolerance, sampled, take_rows
@@ -154,13 +155,7 @@ class _WithoutUpdates(Callback):
             vars(loader)["load"] = self._loading(loader.load)
         optimized = [p for scheduled in session.training.engine.optimizers for p in parameters_of(scheduled.optimizer)]
         train_step = trainer.train_step
-        roots = list(models.modules.values()) if self._setting.root_trains else []
-        for part in models.root.modules():
-            # cuDNN has no backward pass for RNNs in evaluation mode, and checkpointing would be turned off by it.
-            must_train = isinstance(part, nn.RNNBase) or getattr(part, "gradient_checkpointing", False) is True
-            part.training &= must_train or part in roots
-            if isinstance(part, nn.RNNBase):
-                part.dropout = 0.0
+        turn_off_dropout(models.root, list(models.modules.values()) if self._setting.root_trains else [])
 
         def recorded(batches: Any) -> Any:
             if self._setting.other_step_seeds:

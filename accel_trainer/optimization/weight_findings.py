@@ -110,6 +110,8 @@ def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: S
     for name, term in _named(terms):
         if Origin.BATCH | Origin.PARAMETERS not in term.origin:
             continue  # such as a penalty on the weights, which is the same in every part of the batch
+        if term.kind is Kind.SUM and term.origin & Origin.SAMPLE_MEAN:
+            term = replace(term, kind=Kind.MEAN, number=samples, shape=(samples,))
         kind, count = term.kind, float(term.count())
         is_scaled_to_mean = samples > 1 and math.isclose(float(term.scale), 1 / samples)  # `total * (1 / len(batch))`
         if kind is Kind.SUM and (term.origin & Origin.AVERAGED or is_scaled_to_mean):

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_trainer.optimization.extra_passes import leaving_no_trace, turn_off_dropout
 from accel_trainer.optimization.losses import loss_in
 from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.weight_findings import TOLERANCE, Observation, choose_leading_term
 from accel_trainer.optimization.weight_rules import LABELS, SAMPLES, SHIFTED_LABELS, Rule, integer_labels
-from accel_trainer.optimization.weight_tracing import leaving_no_trace
 from accel_trainer.seeding import seed_host_and_device
 
 _MOST_ROWS = 4
@@ -135,9 +135,7 @@ def _gradient(
     module = model.module
     trained = [parameter for parameter in model.parameters if parameter.requires_grad]
     with leaving_no_trace(module, device), torch.enable_grad():
-        for part in module.modules():
-            # cuDNN has no backward pass for RNNs in evaluation mode, and checkpointing would be turned off by it.
-            part.training &= isinstance(part, nn.RNNBase) or getattr(part, "gradient_checkpointing", False) is True
+        turn_off_dropout(module)
         seed_host_and_device(seed, device)
         output, seen = watch(lambda batch: loss_in(module(**batch)), _moved(rows, device), size)
         if model.strategy.is_sharded:

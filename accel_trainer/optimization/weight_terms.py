@@ -31,6 +31,7 @@ class Origin(IntFlag):
     SELECTED = auto()  # its length depends on the data, as after indexing with a mask
     PAIRS = auto()  # from a matrix that compares each sample with the others
     AVERAGED = auto()  # already divided by something that may be the size of the batch
+    SAMPLE_MEAN = auto()  # already averaged over the samples, as by `mean(0)`
     MASKED = auto()  # by an operation that can write the ignored label
 
 
@@ -101,7 +102,7 @@ _OF_ROWS = {
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
 }
-REDUCTIONS = {"mean", "sum", "nansum", "count_nonzero", "ctc_loss", *_WITH_TARGETS, *_OF_ELEMENTS, *_OF_ROWS}
+REDUCTIONS = {"mean", "nanmean", "sum", "nansum", "count_nonzero", "ctc_loss", *_WITH_TARGETS, *_OF_ELEMENTS, *_OF_ROWS}
 
 
 def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: Origin, describe: Describe) -> Term:
@@ -118,6 +119,8 @@ def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: O
     if reduction not in ("mean", "batchmean"):
         return term
 
+    if name == "nanmean":
+        return replace(term, kind=Kind.MEAN, divisors=(Divisor(lambda: values.isnan().logical_not().sum(), origin),))
     shape = tuple(values.shape)
     if name in _WITH_TARGETS:
         targets = args[_WITH_TARGETS[name]] if len(args) > _WITH_TARGETS[name] else kwargs["target"]

@@ -3,7 +3,6 @@
 A `TorchFunctionMode` sees each torch call with its arguments. It changes no result, and works without gradients too.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from accel_trainer.optimization.extra_passes import leaving_no_trace
 from accel_trainer.optimization.weight_rules import IGNORED_LABEL, tensors_of
 from accel_trainer.optimization.weight_terms import (
     REDUCTIONS,
@@ -29,7 +29,6 @@ from accel_trainer.optimization.weight_terms import (
     reduction_term,
     scaled,
 )
-from accel_trainer.seeding import borrowed_generators
 
 FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that padding is not taken for one of them
 
@@ -42,6 +41,7 @@ def _words(text: str) -> frozenset[str]:
 _CASTS = _words("to float double half bfloat16 long int bool type type_as contiguous clone detach cpu cuda as_tensor")
 _REARRANGING = _words("view reshape flatten ravel squeeze unsqueeze transpose permute t pad cat concat getitem")
 _KEEPS_ONE_NUMBER = _CASTS | _words("view reshape flatten squeeze unsqueeze getitem nan_to_num mean sum")
+_PRODUCTS = _words("mul rmul imul multiply")
 _DIVISIONS = _words("div truediv itruediv idiv divide true_divide")
 _NONLINEAR = _words("sqrt rsqrt log log2 log10 log1p exp pow square reciprocal rtruediv rdiv sigmoid tanh")
 _SELECTING = _words("masked_select nonzero argwhere unique")
@@ -58,6 +58,7 @@ class _Number:
 
     terms: tuple[Term, ...]
     unguarded: Tensor | None = None  # for `count.clamp(min=1)` and `count + 1e-8`, the count
+    is_stack: bool = False
 
 
 class LossTracer(TorchFunctionMode):
@@ -71,6 +72,8 @@ class LossTracer(TorchFunctionMode):
         self.numbers_read: set[float] = set()  # from the batch's tensors, as by `mask.sum().item()`
         self.saw_compiled_loss = False
         self._numbers: dict[int, tuple[Tensor, _Number]] = {}  # by id; holding the tensor keeps its id from reuse
+        self._divided: dict[int, tuple[Tensor, Divisor]] = {}  # as by `losses / mask.sum()`, and not yet summed
+        self._count_may_be_0 = False  # Python has read a count as 0, or compared one, as in `max(count, 1)`
         self._origins, self._views = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
         self.batch_tensors = list(tensors_of(batch, samples))
         for path, tensor in self.batch_tensors:
@@ -97,6 +100,7 @@ class LossTracer(TorchFunctionMode):
     def release(self) -> None:
         """Let go of the model's outputs now, without waiting for the garbage collector."""
         self._numbers.clear()
+        self._divided.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,6 +108,10 @@ class LossTracer(TorchFunctionMode):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         try:
+            if args and (
+                id(args[0]) in self._divided or id(args[-1]) in self._divided or id(args[-1]) in self._numbers
+            ):
+                self._note_use_of_count(func.__name__.strip("_"), args, result)
             if self._thorough:
                 self._follow(func.__name__.strip("_"), func, args, kwargs, result)
             elif isinstance(result, Tensor) and (result.numel() == 1 or func is torch.stack):
@@ -155,6 +163,7 @@ class LossTracer(TorchFunctionMode):
             origin &= ~Origin.PAIRS
         if output.ndim and len(args) + len(kwargs) > 1 and self._averages(name, args, kwargs):
             origin |= Origin.AVERAGED
+            origin |= Origin.SAMPLE_MEAN if name == "mean" and len(args[0]) == self.samples else Origin.NONE
         return origin
 
     def _averages(self, name: str, args: Any, kwargs: Any) -> bool:
@@ -215,16 +224,28 @@ class LossTracer(TorchFunctionMode):
             return
         number = None
         if name == "stack" and result.ndim == 1 and all(self._terms(part) for part in args[0]):
-            number = _Number(tuple(term for part in args[0] for term in self._terms(part)))
+            number = _Number(tuple(term for part in args[0] for term in self._terms(part)), is_stack=True)
         elif result.shape not in ((), (1,)):
             return
         elif any(id(each) in self._numbers for each in args):
             number = self._arithmetic(name, args, kwargs, result, origin)
         elif name in REDUCTIONS and result.ndim == 0 and isinstance(args[0], Tensor) and not args[0].is_nested:
             term = reduction_term(name, args, kwargs, result.detach().clone(), origin, self._describe)
+            if name in ("sum", "mean") and id(args[0]) in self._divided:
+                term = replace(term, kind=Kind.MEAN, divisors=(self._divided[id(args[0])][1],), shape=None)
             number = _Number((term,))
         if number is not None:
             self._numbers[id(result)] = result, number
+
+    def _note_use_of_count(self, name: str, args: Any, result: Any) -> None:
+        if not isinstance(result, Tensor):
+            self._count_may_be_0 |= name == "bool" or (name in _READS and result == 0)
+        elif result.ndim and id(args[-1]) in self._numbers:
+            is_learned = args[-1].requires_grad or self._origin(args[-1]) & Origin.PARAMETERS
+            if name in _DIVISIONS and id(args[0]) not in self._numbers and not is_learned:
+                self._divided[id(result)] = result, self._divisor(args[-1])
+        elif result.ndim and (name in _KEEPS_ONE_NUMBER - {"mean"} or name in _PRODUCTS or name == "neg"):
+            self._divided[id(result)] = result, self._divided.get(id(args[0]), self._divided.get(id(args[-1])))[1]  # type: ignore[index]
 
     def _describe(self, value: Any) -> tuple[Origin, BatchView | None]:
         return self._origin(value), self._view(value)
@@ -236,11 +257,12 @@ class LossTracer(TorchFunctionMode):
         def opaque(kind: Kind) -> tuple[Term, ...]:
             return (Term(name, kind, result.detach().clone(), origin),)
 
-        if left and first.numel() > 1:  # a stack
+        if left and self._numbers[id(first)][1].is_stack:
             if name == "mean":
                 terms = scaled(left, 1 / len(first))
                 return _Number(over_samples(terms, self.samples) if len(first) == self._loop_length else terms)
-            return _Number(left if name == "sum" else opaque(Kind.UNKNOWN))
+            if name == "sum" or len(first) > 1:
+                return _Number(left if name == "sum" else opaque(Kind.UNKNOWN))
         if left and name in _KEEPS_ONE_NUMBER:
             return self._numbers[id(first)][1]
         if name in ("add", "radd", "iadd", "sub", "rsub", "isub", "subtract"):
@@ -252,11 +274,14 @@ class LossTracer(TorchFunctionMode):
             return _Number(terms, self._unguarded(first) if is_guard else None)
         if name in ("neg", "negative"):
             return _Number(left)
-        if name in ("mul", "rmul", "imul", "multiply"):
+        if name in _PRODUCTS:
             if left and right:
                 return _Number(opaque(Kind.NONLINEAR if self._are_learned(first, second) else Kind.UNKNOWN))
             return _Number(scaled(left, second) if left else scaled(right, first))
         if name in _DIVISIONS and left:
+            if not isinstance(second, Tensor) and second == 1 and self._count_may_be_0 and left[0].kind is Kind.SUM:
+                total = first.detach().clone()  # 0 if there was nothing to count
+                return _Number(divided_by_count(left, Divisor(lambda: (total != 0).sum(), Origin.BATCH), total * 0 + 1))
             if not isinstance(second, Tensor):
                 return _Number(divided_by_number(left, second, self._loop_length))
             if self._are_learned(second):
@@ -340,38 +365,6 @@ def modules_to_step_aside_for(module: Any) -> Iterator[Any]:
         return
     for child in module.children():
         yield from modules_to_step_aside_for(child)
-
-
-@contextmanager
-def leaving_no_trace(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Afterwards the modules' modes, attributes and buffers, and the random generators, are as they were."""
-    parts = list(module.modules())
-    modes = [part.training for part in parts]
-    # FSDP swaps the entries of `_parameters` itself. Hooks are restored, along with any flag that notes them.
-    values = [value for part in parts for name, value in vars(part).items() if name != "_parameters"]
-    tables = [*map(vars, parts), *(value for value in values if type(value) in (dict, OrderedDict))]
-    entries = [dict(table) for table in tables]
-    lists = [(value, list(value)) for value in values if type(value) is list]
-    generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
-    # Larger buffers are quantized weights or masks, which no forward pass changes.
-    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers() if buffer.numel() <= 2**22]
-    try:
-        with borrowed_generators(device):
-            yield
-    finally:
-        for table, saved_entries in zip(tables, entries, strict=True):
-            for key in table.keys() - saved_entries.keys():
-                del table[key]
-            table.update(saved_entries)
-        for part, training in zip(parts, modes, strict=True):
-            part.training = training  # a scripted module keeps it elsewhere
-        for value, items in lists:
-            value[:] = items
-        for generator, state in generators:
-            generator.set_state(state)
-        for buffer, saved in buffers:
-            if buffer.shape == saved.shape and buffer.layout == torch.strided and 0 not in buffer.stride():
-                buffer.data.copy_(saved)  # through `data`, since a backward pass to come may have saved the buffer
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:

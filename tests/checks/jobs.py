@@ -75,7 +75,10 @@ MEANS = {
     "masked in place": in_place,
     "popped": lambda z, b: cross_entropy(z, b.pop("labels")),
     "two heads": lambda z, b: cross_entropy(z, b["labels"]) + 0.3 * cross_entropy(-z, b["labels"]),
-    "mean then sum": lambda z, b: cross_entropy(z, b["labels"]) + 1e-6 * z[:, 0].square().mean(0).sum(),
+    "mean then sum": lambda z, b: z.square().mean(0).sum(),
+    "divided then summed": lambda z, b: (b["padded"] / b["padded"].sum() * z.square().sum(2)).sum(),
+    "stack of sample means": lambda z, b: torch.stack(list(map(F.cross_entropy, z, b["labels"]))).mean(),
+    "a negligible second count": lambda z, b: cross_entropy(z, b["labels"]) + 1e-6 * z.square().mean(),
 }
 # No weight makes these exact. The words are from the warning.
 OTHERS = {

@@ -194,10 +194,14 @@ def stated_masked_mean(logits, batch):
     return Mean(masked_mean(logits, batch), batch["mask"].sum())
 
 
+def guarded_masked_mean(logits, batch):
+    return (logits.square().sum(2) * batch["mask"]).sum() / max(batch["mask"].sum().item(), 1)
+
+
 WITH_EMPTY = rows((3, 0, 6, 0, 0, 2) * 4)
 
 
-@pytest.mark.parametrize("loss", [masked_mean, stated_masked_mean])
+@pytest.mark.parametrize("loss", [masked_mean, stated_masked_mean, guarded_masked_mean])
 def test_a_micro_batch_of_weight_0_adds_nothing_even_if_its_gradient_is_nan(loss):
     check_exact(loss, WITH_EMPTY, 1, reference=masked_mean)
 
