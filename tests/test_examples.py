@@ -69,12 +69,12 @@ def run_examples(folder, *arguments):
 
 def on_one_process():
     make_models()
-    return run_examples("one")
+    return run_examples("one"), run_examples("checked", "run.check=true")
 
 
-def test_the_examples_give_the_same_results_on_one_process_and_on_two_without_a_warning():
+def test_the_examples_pass_run_check_and_agree_on_one_process_and_on_two_without_a_warning():
     environment = {"HF_HUB_OFFLINE": "1"}
-    [one] = run_processes(on_one_process, count=1, env=environment, timeout=250)
+    [(one, checked)] = run_processes(on_one_process, count=1, env=environment, timeout=250)
     two, other = run_processes(run_examples, "two", env=environment, timeout=250)
     for name, (_, metric) in EXAMPLES.items():
         for printed, heard, code in (one[name], two[name]):
@@ -83,3 +83,14 @@ def test_the_examples_give_the_same_results_on_one_process_and_on_two_without_a_
         if name != "image_classification":  # its augmentation draws other numbers on two processes
             assert second["loss"] == pytest.approx(first["loss"], rel=1e-4), name
         assert metric in first
+
+    for name, (printed, heard, code) in checked.items():
+        failed = [line for line in printed.splitlines() if "FAIL" in line]
+        if name == "contrastive":  # its loss compares the samples of a batch
+            assert (
+                code == 1
+                and failed
+                and all("micro-batch" in line or "cut" in line or "split" in line for line in failed)
+            )
+        else:
+            assert (code, failed, heard) == (0, [], []), printed
