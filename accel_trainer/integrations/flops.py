@@ -30,7 +30,7 @@ def flops_per_token(module: nn.Module, mean_length: float) -> float | None:
 
 def matmul_flops(module: nn.Module) -> float:
     """The training FLOPs of one token in the module's linear layers. An output layer counts even if it is tied."""
-    weights = [
+    weights: list[Any] = [
         layer.weight for layer in module.modules() if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
     ]
     return float(sum((6 if weight.requires_grad else 4) * weight.numel() for weight in weights))

@@ -152,10 +152,11 @@ class _TransformerCall(ModelCall):
             self._say_once(logging.INFO, f"Targets that would be predicted from {source} are dropped from the loss.")
         return labels
 
-    def _stay_padded(self, reason: str) -> None:
+    def _stay_padded(self, reason: str) -> PackedPass | None:
         if self._pack:
             message = f"data.pack=true, but a call of {self._transformer.name} runs with its padding, because {reason}."
             self._say_once(logging.WARNING, message)
+        return None
 
     def _say_once(self, level: int, message: str) -> None:
         if message not in self._said:

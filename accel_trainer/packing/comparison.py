@@ -69,7 +69,7 @@ def leaving_no_trace(module: nn.Module, device: torch.device, keep_autocast: boo
             yield
         finally:
             for part, buffers, attributes in states:
-                part._buffers.update(buffers)  # type: ignore[attr-defined]
+                part._buffers.update(buffers)
                 vars(part).update(attributes)
             for buffer, version, value in values:
                 if buffer._version != version:

@@ -140,7 +140,7 @@ class _Probe:
             return problem
         # A small leak hides in the rounding of 16 bits or of a new model, but not in two passes of the same shape.
         # Experts get other numbers of tokens in the two, so their rounding differs too.
-        packed_change, padded_change = (_change(*outputs, self._other_rows) for outputs in (found, expected))
+        packed_change, padded_change = (_change(a, b, self._other_rows) for a, b in (found, expected))
         if not self._transformer.has_experts and packed_change > max(10 * padded_change, 1e-6):
             return f"{DIFFERS} depend on the other samples in it"
         return None
