@@ -83,10 +83,13 @@ def in_pieces(order: list[int], batch_size: int, accumulation: int) -> list[Step
 
 
 def grouped_steps(lengths: np.ndarray, batch_size: int) -> list[Step]:
-    """What transformers builds for `train_sampling_strategy="group_by_length"`."""
-    from transformers.trainer_pt_utils import LengthGroupedSampler
+    """What transformers builds for `train_sampling_strategy="group_by_length"`.
 
-    order = list(LengthGroupedSampler(batch_size, lengths=lengths.tolist(), generator=torch.Generator().manual_seed(0)))
+    It sorts 50 batches at a time in a large set. It does so here too, or it would hardly sort a small one.
+    """
+    from transformers.trainer_pt_utils import get_length_grouped_indices
+
+    order = get_length_grouped_indices(lengths.tolist(), batch_size, 50, torch.Generator().manual_seed(0))
     return in_pieces(order, batch_size, 1)
 
 

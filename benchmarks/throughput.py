@@ -201,7 +201,7 @@ def main(argv: list[str] | None = None) -> None:
         else:
             homologs = case.rows == "homologs"
             samples = max(options.samples // 4, 1) if homologs else options.samples  # such rows are that much longer
-            workload = workload_of(case.model, options.data, options.max_tokens, homologs, samples)
+            workload = workload_of(case.model, options.data, options.max_tokens, homologs, samples, with_longest=True)
             result = measure(case, workload, options.rounds)
         row = rows[case] = asdict(case) | {"label": case.batching + ", cuDNN" * case.cudnn} | result
         baseline = rows.get(replace(case, batching=LONGEST, cudnn=False), {})

@@ -203,15 +203,21 @@ def load_workload(
     homologs: bool = False,
     samples: int | None = None,
     multiple: int = 1,
+    with_longest: bool = False,
 ) -> Workload:
-    """With `samples`, at most that many, in a number that `multiple` divides."""
-    if model in TEXT_MODELS:
-        return TextWorkload(model, _spread_over_lengths(_read_texts(data), samples, multiple), max_tokens)
-    proteins = [record.sequence for record in read_sequences(data or SAMPLE_PROTEINS)]
-    proteins = _spread_over_lengths(proteins, samples, multiple)
+    """With `samples`, at most that many, in a number that `multiple` divides.
+
+    The longest sample decides what fits in memory, but in a small set it would add more padding than it really does.
+    """
+    is_text = model in TEXT_MODELS
+    items = _read_texts(data) if is_text else [record.sequence for record in read_sequences(data or SAMPLE_PROTEINS)]
+    if samples is not None:
+        items = _spread_over_lengths(items, samples, multiple, with_longest)
+    if is_text:
+        return TextWorkload(model, items, max_tokens)
     if model.startswith("e1"):
-        return E1Workload(model, proteins, max_tokens, homologs)
-    return EsmWorkload(model, proteins, max_tokens)
+        return E1Workload(model, items, max_tokens, homologs)
+    return EsmWorkload(model, items, max_tokens)
 
 
 def _read_texts(file: Path | None) -> list[str]:
@@ -222,15 +228,14 @@ def _read_texts(file: Path | None) -> list[str]:
     return list(dict.fromkeys(" ".join(words) for part in text.split("\n\n") if len(words := part.split()) >= 20))
 
 
-def _spread_over_lengths(items: list[str], count: int | None, multiple: int) -> list[str]:
-    """Items at evenly spaced ranks of length, up to the longest, in the order in which they came."""
-    if count is None:
-        return items
+def _spread_over_lengths(items: list[str], count: int, multiple: int, with_longest: bool) -> list[str]:
+    """Items at evenly spaced ranks of length, in the order in which they came."""
     count = min(count, len(items)) // multiple * multiple
     if not count:
         raise DataError(f"the data has {len(items)} samples, fewer than a batch of {multiple}; lower --batch-size")
     ranks = ((np.arange(count) + 0.5) * len(items) / count).astype(int)
-    ranks[-1] = len(items) - 1
+    if with_longest:
+        ranks[-1] = len(items) - 1
     return [items[index] for index in sorted(np.argsort([len(item) for item in items], kind="stable")[ranks])]
 
 

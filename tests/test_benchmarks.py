@@ -163,7 +163,10 @@ def test_the_epoch_planned_for_us_is_like_the_trainers_own(esm):
 
 
 def test_a_small_set_has_the_lengths_of_the_whole_file_and_its_longest():
-    whole, small = (module("workloads").load_workload("esm2-tiny", None, 4096, samples=count) for count in (None, 100))
+    whole, small = (
+        module("workloads").load_workload("esm2-tiny", None, 4096, samples=count, with_longest=True)
+        for count in (None, 100)
+    )
     assert len(small.lengths) == 100 and small.lengths.max() == whole.lengths.max()
     assert small.lengths.mean() == pytest.approx(whole.lengths.mean(), 0.01)
 
