@@ -252,7 +252,8 @@ class Trainer:
 
         Args:
             folder: Where to write.
-            checkpoint: `"best"`, `"latest"` or a step. With an `EMA`, its average is written.
+            checkpoint: `"best"` (the latest, without evaluation data), `"latest"` or a step. With an `EMA`, its
+                average is written.
             dtype: Cast the weights, as in `"bf16"`.
             tokenizer: Write this one instead of the Trainer's.
             model: The name of one model of a dict, to write it alone.
@@ -263,6 +264,8 @@ class Trainer:
             folder = scratch.export_folder(session.run.dir, folder)
         with session.public_call("export"):
             session.ensure_checkpoint()
+            if checkpoint == "best" and not session.eval_sets and session.state.best_step is None:
+                checkpoint = "latest"  # without evaluation data there is no best to miss
             path, root = session.saver.checkpoints.path_of(checkpoint), session.models.root
             return distributed.on_main(
                 lambda: export_checkpoint(

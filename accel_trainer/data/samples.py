@@ -30,7 +30,8 @@ def _collate_field(values: list[Any], name: str) -> Any:
         raise
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(
-            f"cannot stack {name} into a batch ({error!r}); give the Trainer a collate_fn that pads or converts them"
+            f"cannot stack {name} into a batch ({error!r}); give the Trainer a collate_fn that pads or converts them, "
+            "such as DataCollatorWithPadding(tokenizer) for text"
         ) from error
 
 

@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from accel_trainer.config.schema import TrainerConfig
+from accel_trainer.config.suggestions import suggest
 from accel_trainer.config.trees import as_tree, flatten
 from accel_trainer.distributed import main_logger
 
@@ -98,7 +99,8 @@ class ConfigEdits:
             for name in vars(values).keys() - {field.name for field in fields(values)} if is_dataclass(values) else ():
                 if (key := f"{section.name}.{name}") not in self._reported:
                     self._reported.add(key)
-                    logger.warning("trainer.config.%s was set, but there is no such setting; check its spelling.", key)
+                    advice = suggest(name, type(values), (section.name,))
+                    logger.warning("trainer.config.%s was set, but there is no such setting; %s", key, advice)
 
 
 def _same(before: Any, now: Any) -> bool:

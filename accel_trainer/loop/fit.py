@@ -10,8 +10,9 @@ from accel_trainer.errors import ConfigError, DataError, TrainingError
 from accel_trainer.loop import evaluation, messages, overrides
 from accel_trainer.loop.control import Events, StepSignals, decide
 from accel_trainer.loop.mirroring import mirroring
-from accel_trainer.loop.session import Phase, Session, Training
+from accel_trainer.loop.session import Phase, Session
 from accel_trainer.loop.step import call_train_step, take_step
+from accel_trainer.loop.training import Training
 from accel_trainer.parallel.launch import abandon_group
 from accel_trainer.parallel.lockstep import uneven_forward_passes
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host_and_device

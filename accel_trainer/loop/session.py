@@ -16,10 +16,8 @@ from accel_trainer.config.values import parse_duration
 from accel_trainer.data.loading import StepBatches
 from accel_trainer.data.opening import Collator, open_training_source
 from accel_trainer.data.source import Source
-from accel_trainer.data.training import TrainingData
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.hidden_state import rescaled_dynamic_rope
-from accel_trainer.loop import overrides
 from accel_trainer.loop.callbacks import Callbacks
 from accel_trainer.loop.early_stopping import EarlyStopping
 from accel_trainer.loop.edits import ConfigEdits
@@ -27,12 +25,11 @@ from accel_trainer.loop.evaluator import Evaluator
 from accel_trainer.loop.limits import Limits
 from accel_trainer.loop.metrics import TrainingMetrics
 from accel_trainer.loop.mirroring import mirroring, open_mirror
-from accel_trainer.loop.oom import MicroBatchSearch, refuse_unrecoverable
+from accel_trainer.loop.oom import refuse_unrecoverable
 from accel_trainer.loop.saving import Saver
 from accel_trainer.loop.stopping import StopListener
-from accel_trainer.optimization.engine import OptimizationEngine
+from accel_trainer.loop.training import Training, build_training
 from accel_trainer.optimization.models import Models
-from accel_trainer.optimization.schedules import RunLength
 from accel_trainer.packing import without_cudnn_attention
 from accel_trainer.parallel.launch import start_accelerator
 from accel_trainer.parallel.layout import Layout
@@ -72,17 +69,6 @@ class Inputs:
     collate_fn: Collator | None
     eval_collate_fn: Collator | None
     tokenizer: Any
-
-
-@dataclass(frozen=True)
-class Training:
-    """The parts that exist only when there is training data."""
-
-    data: TrainingData
-    micro_batches: MicroBatchSearch
-    engine: OptimizationEngine
-    limits: Limits
-    max_seconds: float | None  # of one call of `fit`
 
 
 class Session:
@@ -170,7 +156,8 @@ class Session:
     def apply_config_edits(self) -> None:
         """Before a `fit`. What the run has reached carries over, under the rules of a resume."""
         self.edits.revert_inapplicable(self._edited_config(), self.models.are_prepared)
-        if self.phase is not Phase.CREATED and self.edits.changed(self.trainer.config):
+        was_unfrozen = self.training is not None and self.training.engine.has_newly_trainable_parameters
+        if self.phase is not Phase.CREATED and (was_unfrozen or self.edits.changed(self.trainer.config)):
             planned_steps = self.planned_steps
             with borrowed_generators(self.device):
                 try:
@@ -214,7 +201,7 @@ class Session:
         evaluator, eval_sets, source = self._open_data(config)
         if not self.models.are_prepared:
             self._prepare_models(config)
-        training = None if source is None else self._build_training(config, source, None if is_first else self.training)
+        training = None if source is None else build_training(self, config, source, None if is_first else self.training)
 
         self.config, self.evaluator, self.eval_sets, self.training = config, evaluator, eval_sets, training
         self.edits.mark_applied(self.trainer.config)
@@ -259,33 +246,6 @@ class Session:
         self.models.prepare(
             config, (lambda: load_initial_weights(self.models.root, config.run)) if loads else None, resumes
         )
-
-    def _build_training(self, config: TrainerConfig, source: Source, earlier: Training | None) -> Training:
-        if earlier is not None and (config.seed, config.data) == (self.config.seed, self.config.data):
-            data, micro_batches = earlier.data, earlier.micro_batches  # reopening a stream may mean replaying it
-        else:
-            micro_batches = MicroBatchSearch(config.data, self.device)
-            data = TrainingData(source, micro_batches.loader)
-            if earlier is not None:
-                data.load_state_dict(earlier.data.state_dict())
-        limits = Limits.of(config.train)
-        self.planned_steps = limits.planned_steps(source)
-
-        self.models.require_initialized()
-        self.models.reshard()
-        for scheduled in [] if earlier is None else earlier.engine.optimizers:
-            scheduled.reset_rates()
-        with overrides.noting_reads(self.trainer.config.optimizer) as read:
-            configured = self.trainer.configure_optimizers()
-        length, schedule = RunLength(self.planned_steps, limits.tokens), self.trainer.config.schedule
-        engine = OptimizationEngine(
-            self.models, configured, config.train, schedule, length, self.state, self.accelerator
-        )
-        overrides.warn_of_unused_settings(self.trainer.config, read, engine)
-        if earlier is not None:
-            engine.continue_from(earlier.engine)
-        max_seconds = None if config.train.max_time is None else parse_duration(config.train.max_time)
-        return Training(data, micro_batches, engine, limits, max_seconds)
 
     # Checkpoints.
 

@@ -9,7 +9,8 @@ import torch
 
 from accel_trainer.data.loading import StepBatches
 from accel_trainer.errors import ConfigError, TrainingError
-from accel_trainer.loop.session import Phase, Session, Training
+from accel_trainer.loop.session import Phase, Session
+from accel_trainer.loop.training import Training
 from accel_trainer.optimization.gradients import sum_over_global_batch
 from accel_trainer.optimization.losses import describe
 from accel_trainer.parallel.gathering import gather_rows
@@ -123,6 +124,6 @@ def _required(tokens: int, session: Session) -> int:
     if not tokens and not session.state.tokens_seen:
         raise ConfigError(
             "train.max_tokens is set, but no tokens were found in the batch; give it an `input_ids` tensor, "
-            "or limit the run with train.max_steps"
+            "or remove train.max_tokens"
         )
     return tokens

@@ -75,17 +75,21 @@ class EMA(Callback):
         if self._restored and model is self._model:
             return
         self._model, self._restored = model, False
-        self._parameters = {
-            bare_name(model, name): (parameter, _widened(parameter))
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        }
-        self._buffers = {}
+        self._parameters, self._buffers = {}, {}
+        self._add_parameters()
         for name, buffer in model.named_buffers():
             path, _, attribute = name.rpartition(".")
             owner = model.get_submodule(path)
             if attribute not in owner._non_persistent_buffers_set and _can_average(buffer):
                 self._buffers[bare_name(model, name)] = owner, attribute, _widened(buffer).contiguous()
+
+    def _add_parameters(self) -> None:
+        """Start an average for each trainable parameter that has none."""
+        if self._model is None:
+            return
+        for name, parameter in self._model.named_parameters():
+            if parameter.requires_grad and (name := bare_name(self._model, name)) not in self._parameters:
+                self._parameters[name] = parameter, _widened(parameter)
 
     @torch.no_grad()
     def _update(self, prefix: str, skipped: torch.Tensor) -> None:

@@ -50,12 +50,36 @@ class OptimizationEngine:
         self.learning_rates: dict[str, Any] = {}  # of the current step, by the name that they are logged under
         self.stored_precision: str | None = None  # that of the checkpoint which was loaded
         self._results: list[UpdateResult] = []
+        self._has_warned = False
         self._buffers = BufferBackup(models.root)
         self._frozen_at_start = [parameter for parameter in models.root.parameters() if not parameter.requires_grad]
 
     @property
     def updates_begun(self) -> int:
         return sum(updater.updates_begun for updater in self.updaters.values())
+
+    @property
+    def has_newly_trainable_parameters(self) -> bool:
+        """Whether a parameter that was frozen when the optimizers were built is trainable now, and in none of them."""
+        unfrozen = {parameter for parameter in self._frozen_at_start if parameter.requires_grad}
+        return bool(unfrozen and unfrozen - self._optimized_parameters())
+
+    @contextmanager
+    def as_first_built(self) -> Iterator[None]:
+        """For calling `configure_optimizers` again, which must find what it would find in a new process.
+
+        It may return these same optimizers, so they get their peak rates back. What a callback has frozen since is
+        trainable for the moment, so that it keeps its place in the optimizer.
+        """
+        for scheduled in self.optimizers:
+            scheduled.reset_rates()
+        frozen_since = [p for p in self._optimized_parameters() - set(self._frozen_at_start) if not p.requires_grad]
+        _unfreeze(frozen_since)
+        try:
+            yield
+        finally:
+            for parameter in frozen_since:
+                parameter.requires_grad_(False)
 
     def begin_step(self, tokens: int) -> None:
         """Set the learning rates. `tokens` is the run's count with this step's included."""
@@ -121,16 +145,17 @@ class OptimizationEngine:
             scheduled.after_evaluation(self._state, metric)
 
     def warn_of_unfrozen(self) -> None:
-        if unfrozen := {parameter for parameter in self._frozen_at_start if parameter.requires_grad}:
-            self._frozen_at_start = [parameter for parameter in self._frozen_at_start if not parameter.requires_grad]
-            if unfrozen.difference(*(parameters_of(scheduled.optimizer) for scheduled in self.optimizers)):
-                logger.warning(
-                    "A parameter was unfrozen during the run, but no optimizer has it; leave it trainable at the "
-                    "start, and freeze it in on_fit_start."
-                )
+        if not self._has_warned and self._frozen_at_start and self.has_newly_trainable_parameters:
+            self._has_warned = True
+            logger.warning(
+                "A parameter was unfrozen during the run, but no optimizer has it; leave it trainable at the start, "
+                "and freeze it in on_fit_start."
+            )
 
     def continue_from(self, earlier: "OptimizationEngine") -> None:
         """Take over the state of an earlier `fit`, as a resume would from a checkpoint."""
+        if self._state.step == 0:  # there is no state yet, so anything may change
+            return
         if self._optimizer_counts() != earlier._optimizer_counts():
             raise ConfigError(
                 "configure_optimizers now returns more or fewer optimizers than in the last fit; "
@@ -165,6 +190,9 @@ class OptimizationEngine:
             if updater.spikes is not None and name in state.get("spikes", {}):
                 updater.spikes.load_state_dict(state["spikes"][name])
         self.stored_precision = state.get("precision")
+
+    def _optimized_parameters(self) -> set[torch.Tensor]:
+        return set().union(*(parameters_of(scheduled.optimizer) for scheduled in self.optimizers))
 
     def _optimizer_counts(self) -> dict[str, int]:
         return {name: len(updater.optimizers) for name, updater in self.updaters.items()}

@@ -60,6 +60,13 @@ def parameters_of(optimizer: Optimizer) -> set[torch.Tensor]:
 
 def _pairs(value: Any) -> list[Pair]:
     """`[optimizer, scheduler]` is one pair. Any other list holds optimizers or pairs."""
+    if isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(part, list) for part in value):
+        optimizers, schedulers = value
+        if schedulers and not any(isinstance(item, Optimizer) for item in schedulers) and not _is_pair(optimizers):
+            raise ConfigError(
+                "configure_optimizers returned [optimizers], [schedulers], as for Lightning; return (optimizer, "
+                "scheduler), or a list of such pairs"
+            )
     items = value if isinstance(value, tuple | list) and value and not _is_pair(value) else [value]
     if not all(isinstance(item, Optimizer) or _is_pair(item) for item in items):
         raise ConfigError(

@@ -1,11 +1,12 @@
 """An optimizer together with what sets its learning rate."""
 
 import inspect
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.optim import Adam, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from accel_trainer.config.schema import ScheduleConfig
 from accel_trainer.devices import fused_adam_can_skip
@@ -24,7 +25,7 @@ class ScheduledOptimizer:
     """One optimizer, with the user's scheduler or else the config's schedule."""
 
     def __init__(self, optimizer: Optimizer, scheduler: Any, config: ScheduleConfig, length: RunLength) -> None:
-        self.optimizer, self.scheduler = optimizer, scheduler
+        self.optimizer, self.scheduler, self._length = optimizer, scheduler, length
         self._schedule = Schedule(optimizer, config, length) if scheduler is None else None
         if _required_arguments(optimizer.step) == ["closure"]:
             raise ConfigError(f"{type(optimizer).__name__} needs a closure to step, which the Trainer does not give")
@@ -82,9 +83,7 @@ class ScheduledOptimizer:
             if earlier.scheduler is self.scheduler:
                 self._scheduler_as_built = earlier._scheduler_as_built
         elif type(earlier.optimizer) is type(self.optimizer):
-            if _grouped_ids(earlier.optimizer) != _grouped_ids(self.optimizer):
-                raise ConfigError(f"the optimizer's parameter groups have changed since the last fit; {_CURE}")
-            self.optimizer.load_state_dict(earlier.optimizer.state_dict())
+            self.optimizer.load_state_dict(_state_for(self.optimizer, earlier.optimizer))
         self.load_state_dict(earlier.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,6 +111,12 @@ class ScheduledOptimizer:
         if self._schedule is not None:
             self._schedule.accept_loaded_rates()
         else:
+            cycle = state["scheduler"].get("total_steps") if isinstance(self.scheduler, OneCycleLR) else None
+            if cycle is not None and cycle < min(self.scheduler.total_steps, self._length.steps or 0):
+                raise ConfigError(
+                    f"the run's OneCycleLR ends at step {cycle}, and cannot be extended to {self._length.steps}; keep "
+                    "the old limit, or start a new run from these weights with run.init_from"
+                )
             self._warn_of_ignored_changes(state)
             self.scheduler.load_state_dict(state["scheduler"])
 
@@ -122,9 +127,9 @@ class ScheduledOptimizer:
             stored = _flattened(state["scheduler"])
             before = {key: value for key, value in stored.items() if key.endswith(_HORIZON_ATTRIBUTES)}
         now = self._scheduler_as_built
-        if changes := [
-            f"{key} is {before[key]}, not {now[key]}" for key in before if now.get(key, before[key]) != before[key]
-        ]:
+        changed = [key for key in before if now.get(key, before[key]) != before[key]]
+        shown = [key for key in changed if not key.startswith("_")] or changed
+        if changes := [f"{key} is {before[key]}, not {now[key]}" for key in sorted(shown, key=len)]:
             logger.warning(
                 "The change to your %s is ignored, since the run restores its state: %s. To apply it, use the "
                 "schedule.* settings or a LambdaLR, whose function is not stored.",
@@ -150,6 +155,29 @@ def _required_arguments(method: Any) -> list[str]:
     named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     parameters = inspect.signature(method).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind in named and p.name != "self"]
+
+
+def _state_for(optimizer: Optimizer, earlier: Optimizer) -> dict[str, Any]:
+    """The state dict of `earlier`, renumbered for `optimizer`, whose groups may have gained unfrozen parameters."""
+    before, now = _grouped_ids(earlier), _grouped_ids(optimizer)
+    state = earlier.state_dict()
+    if before == now:
+        return state
+    if len(before) != len(now) or any(set(old) - set(new) for old, new in zip(before, now, strict=True)):
+        raise ConfigError(
+            "the optimizer now has other parameter groups than in the last fit, so its state cannot carry over. Undo "
+            "the change to optimizer.groups or optimizer.no_decay; to unfreeze a whole group later, leave it trainable "
+            "at the start and freeze it in on_fit_start"
+        )
+    fresh = optimizer.state_dict()["param_groups"]
+    index_of = dict(zip(chain(*now), chain(*(group["params"] for group in fresh)), strict=True))
+    id_at = dict(zip(chain(*(group["params"] for group in state["param_groups"])), chain(*before), strict=True))
+    members = [{key: group[key] for key in ("params", "param_names") if key in group} for group in fresh]
+    return {
+        **state,
+        "state": {index_of[id_at[index]]: value for index, value in state["state"].items()},
+        "param_groups": [group | own for group, own in zip(state["param_groups"], members, strict=True)],
+    }
 
 
 def _grouped_ids(optimizer: Optimizer) -> list[list[int]]:

@@ -97,8 +97,10 @@ class Run:
             for key in needing_trust(unknown):
                 lookup(unknown, key[:-1])[key[-1]] = NOT_STORED
         # Later calls compare with this launch's own file.
-        is_first = not self._recorded
-        _report_overrides(flatten(known), flatten(settings), self._start.downloaded, is_trusted or not is_first)
+        if not self._recorded:
+            _report_overrides(flatten(known), flatten(settings), self._start.downloaded, is_trusted)
+        else:
+            _report_edits(flatten(known), flatten(settings))
         if unknown:
             logger.info(
                 "Stored settings that this config does not have are kept, but unused: %s", ", ".join(flatten(unknown))
@@ -243,6 +245,14 @@ def _check_agreement(starts: list[Start]) -> None:
 def _check_unchanged(start: Start, folder: Path) -> None:
     if start.source != folder and catalog.has_progress(folder):
         raise RunError(f"another job saved a checkpoint in {folder} while this one was starting; launch it again")
+
+
+def _report_edits(stored: dict[str, Any], current: dict[str, Any]) -> None:
+    """The program has just made them itself, so they are news for the log and not a warning."""
+    for key in stored | current:
+        before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
+        if before != after and not key.startswith("run."):
+            logger.info("%s is now %s; it was %s", key, after, before)
 
 
 def _report_overrides(stored: dict[str, Any], current: dict[str, Any], downloaded: bool, is_trusted: bool) -> None:

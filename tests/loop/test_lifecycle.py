@@ -289,3 +289,49 @@ def test_an_edit_in_mid_epoch_leaves_the_dataset_in_its_epoch():
     edited.fit()
     edited.config.log.every_steps = 3
     assert torch.equal(trained(edited), trained(Regressor(mlp(), Shifting(points(8)), config=config)))
+
+
+def test_unfreezing_after_an_evaluation_or_between_two_fits_trains_the_layer_and_keeps_the_other_state(caplog):
+    def make(model):
+        return Regressor(
+            model, points(8), points(4), config=settings(train={"max_steps": 3}, schedule={"name": "constant"})
+        )
+
+    trainer = make(mlp())
+    trainer.model[0].requires_grad_(False)
+    trainer.evaluate()
+    trainer.model[0].requires_grad_(True)
+    assert torch.equal(trained(trainer), trained(make(mlp())))
+
+    class Gradual(Callback):
+        def on_fit_start(self, trainer):
+            trainer.model[0].requires_grad_(False)
+
+        def on_step_end(self, trainer):
+            trainer.model[0].requires_grad_(trainer.state.step >= 5)
+
+    finals = []
+    for callbacks, steps in [([], [5, 8]), ([Gradual()], [3, 8]), ([Gradual()], [8])]:
+        trainer = Regressor(mlp(), points(8), config=settings(schedule={"name": "constant"}), callbacks=callbacks)
+        for limit in steps:
+            trainer.config.train.max_steps = limit
+            if not callbacks:
+                trainer.model[0].requires_grad_(trainer.state.step > 0)
+            trainer.fit()
+        finals.append(weights(trainer.model))
+    assert torch.equal(finals[0], finals[2]) and torch.equal(finals[1], finals[2])
+    assert not torch.equal(trainer.model[0].weight, mlp()[0].weight) and warnings_in(caplog) == []
+
+
+def test_a_one_cycle_schedule_that_would_run_out_is_refused_before_any_step():
+    class OneCycle(Regressor):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.model.parameters())
+            return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.planned_steps)
+
+    trainer = OneCycle(mlp(), points(8), config=settings(train={"max_steps": 6}))
+    trainer.fit()
+    trainer.config.train.max_steps = 9
+    with pytest.raises(ConfigError, match="ends at step 6"):
+        trainer.fit()
+    assert trainer.state.step == 6
