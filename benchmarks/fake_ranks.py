@@ -4,6 +4,7 @@ The model is sharded and checkpointed by the Trainer's own functions. Collective
 tensors have no data, so this counts the bytes of live tensors. It shows nothing of speed, NCCL or fragmentation.
 """
 
+import argparse
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,15 +82,19 @@ def step(model: Any, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> N
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "fake_ranks")
     parser.add_argument("--tokens", type=positive, default=4096, help="in one rank's micro-batch; default: %(default)s")
+    parser.add_argument("--ranks", type=positive, nargs="+", default=[64, 512], help="default: %(default)s")
+    parser.add_argument("--shards", type=positive, help="HSDP with this many ranks in each group; default: FSDP2")
+    parser.add_argument("--checkpointing", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args(argv)
+    if options.shards and any(ranks % options.shards for ranks in options.ranks):
+        parser.error("--shards must divide --ranks")
     options.rounds = 1
-    cases = [(64, 64, False), (64, 64, True), (512, 512, False), (512, 512, True), (512, 8, True)]
-    rows = []
-    for ranks, shards, checkpointing in cases[1::2] if options.quick else cases:
-        progress(f"{ranks} ranks, {shards} shards")
+    sizes, rows = TINY if options.quick else LLAMA_8B, []
+    for ranks in options.ranks:
+        progress(f"simulating {ranks} ranks")
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         try:
-            rows.append(simulate(TINY if options.quick else LLAMA_8B, options.tokens, ranks, shards, checkpointing))
+            rows.append(simulate(sizes, options.tokens, ranks, options.shards or ranks, options.checkpointing))
         finally:
             dist.destroy_process_group()
     report(options, rows, COLUMNS)

@@ -24,7 +24,7 @@ from accel_trainer.trainer import session_of
 from tests.support.fsdp import turn_on_fsdp2
 from tests.support.processes import run_processes
 
-FULL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "vocab_size": 8192}
+FULL = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 16, "vocab_size": 8192}
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
 COLUMNS = {
     "stage": ("stage", ""),
