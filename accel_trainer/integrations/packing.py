@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_trainer.integrations.losses import predicts_next_token
-from accel_trainer.integrations.packing_layers import Shortcuts, forward_of, replaced_forward
+from accel_trainer.integrations.packing_layers import Shortcuts, forward_of, replaced_forward, without_checkpointing
 
 IGNORED_LABEL = -100
 # What a packing collator may add to say where its samples start.
@@ -185,6 +185,7 @@ class Transformer:
                 counts = torch.stack([unmasked, torch.ones_like(unmasked)], dim=1)
                 kept, lengths = counts.new_zeros(sequences, 2).index_add_(0, numbers, counts).unbind(1)
                 factors = (unmasked.mean() * lengths / kept).index_select(0, numbers)[None, :, None]
+                stack.enter_context(without_checkpointing([embeddings]))
                 words = embeddings.word_embeddings
                 stack.enter_context(replaced_forward(words, _Scaled(forward_of(words), factors)))
             yield
@@ -199,6 +200,12 @@ class Transformer:
         if self.is_wrapped or not is_stock or not self.is_language_model:
             return None
         return model.get_output_embeddings()
+
+    @cached_property
+    def around_output_layer(self) -> list[nn.Module]:
+        """The modules that hold the output layer, such as a masked language model's head."""
+        parts = [part for part in self.model.modules() if part is not self.model and part is not self.output_layer]
+        return [part for part in parts if self.output_layer in part.modules()]
 
     def has_parameters_after_output_layer(self) -> bool:
         """ESM adds a bias of its own, which starts as zeros and so would not show in the logits."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,20 @@ def forward_of(layer: nn.Module, method: str = "forward") -> Callable[..., Any]:
 def replaced_forward(layer: nn.Module, forward: Callable[..., Any], method: str = "forward") -> Iterator[None]:
     """The layer's hooks still run around `forward`, so under FSDP its parameters are whole there."""
     with _setting(_replacements, id(layer), forward), _setting(vars(layer), method, _caller_of_replacement(id(layer))):
+        yield
+
+
+@contextmanager
+def without_checkpointing(parts: list[nn.Module]) -> Iterator[None]:
+    """For the small modules around a replaced layer. Run anew in the backward pass, they would miss the replacement.
+
+    `train.activation_checkpointing` puts an object with the original as `__wrapped__` in the place of `forward`.
+    """
+    with ExitStack() as stack:
+        for part in parts:
+            forward = vars(part).get("forward")
+            if hasattr(forward, "__wrapped__") and not isinstance(forward, partial | FunctionType | MethodType):
+                stack.enter_context(_setting(vars(part), "forward", forward.__wrapped__))  # type: ignore[union-attr]
         yield
 
 

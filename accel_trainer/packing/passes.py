@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from accel_trainer.integrations.packing import IGNORED_LABEL, PositionRule, Transformer
 from accel_trainer.integrations.packing_attention import keep_for_backward, packed_attention
-from accel_trainer.integrations.packing_layers import replaced_forward
+from accel_trainer.integrations.packing_layers import replaced_forward, without_checkpointing
 from accel_trainer.packing.attention import AttentionShape, SequenceAttention
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import map_tensors, tensors_in
@@ -87,6 +87,7 @@ class PackedPass:
         head = _OutputAtTargets(layer.forward, device_places, row.to_device(targets[places]), self)
         with ExitStack() as stack:
             attention = self._separate(stack, row, arguments)
+            stack.enter_context(without_checkpointing(self.transformer.around_output_layer))
             stack.enter_context(replaced_forward(layer, head))
             if self.last_block_at_targets and 0 < len(places) < _MOST_TARGETS * row.tokens and shortcuts.are_possible():
                 assert attention is not None

@@ -69,6 +69,13 @@ def test_dropped_targets_do_not_count_in_a_micro_batchs_weight(trainer):
     assert found.evaluate()["loss"] == pytest.approx(expected.evaluate()["loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["esm", "gpt2"])
+def test_the_trainers_activation_checkpointing(kind):
+    """ESM lists its embeddings among the layers to checkpoint, and packing scales those."""
+    found = job(kind, True, train={"activation_checkpointing": True})
+    assert relative_error(update(found), update(job(kind, False))) < 1e-4
+
+
 def test_a_packed_job_with_dropout_resumes_to_the_same_bits():
     def run(folder, *stops):
         return trained(job("gpt2", True, model=tiny("gpt2", attn_pdrop=0.2), dir=folder, callbacks=[At(*stops)]))
