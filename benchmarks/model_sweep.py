@@ -92,7 +92,7 @@ def compare_cuts(case: Case, folder: Path) -> dict[str, Any]:
     model(**batch).loss.backward()
     with torch.no_grad():
         expected, expected_loss = gradient_of(model), model.eval()(**batch).loss.item()
-    outcomes, errors, loss_errors, warned = [], [], [], []
+    wrong, errors, loss_errors, warned = [], [], [], []
     for micro in (1, 3):
         with collected_warnings() as warnings:
             trainer = make_trainer(model, batch, folder / f"cut-{micro}", micro, 1, gradient := Gradient())
@@ -100,11 +100,13 @@ def compare_cuts(case: Case, folder: Path) -> dict[str, Any]:
             loss = trainer.evaluate(list(range(ROWS)))["loss"]
         errors.append(((gradient.value - expected).norm() / expected.norm()).item())
         loss_errors.append(abs(loss / expected_loss - 1))
-        is_exact, is_reported = max(errors[-1], loss_errors[-1]) <= TOLERANCE, bool(warnings)
-        outcomes.append([["SILENTLY WRONG", "reported"], ["exact", "FALSE WARNING"]][is_exact][is_reported])
-        warned += warnings
-    outcome = min(outcomes, key=["SILENTLY WRONG", "FALSE WARNING", "reported", "exact"].index)
-    return {"loss": outcome, "gradient_error": max(errors), "eval_error": max(loss_errors), "warnings": warned[:1]}
+        wrong.append(max(errors[-1], loss_errors[-1]) > TOLERANCE)
+        warned.append(warnings[:1])
+    if any(is_wrong and not warning for is_wrong, warning in zip(wrong, warned, strict=True)):
+        outcome = "SILENTLY WRONG"
+    else:  # a loss that one cut gets wrong deserves its warning, even where another cut is right by chance
+        outcome = "reported" if any(wrong) else "FALSE WARNING" if any(warned) else "exact"
+    return {"loss": outcome, "gradient_error": max(errors), "eval_error": max(loss_errors), "warnings": warned}
 
 
 def resume_and_export(case: Case, folder: Path) -> dict[str, Any]:
@@ -121,7 +123,9 @@ def resume_and_export(case: Case, folder: Path) -> dict[str, Any]:
         else:
             import peft
 
-            loaded = peft.PeftModel.from_pretrained(case.base(dropout=True), exported)
+            # PEFT's AdaLoRA cannot compute a loss once it is loaded for inference only.
+            is_trainable = case.adapter[0] == "AdaLoraConfig"
+            loaded = peft.PeftModel.from_pretrained(case.base(dropout=True), exported, is_trainable=is_trainable)
     pairs = zip(unbroken.state_dict().values(), resumed.state_dict().values(), strict=True)
     with torch.no_grad():
         outputs = [model.cpu().eval()(**batch) for model in (resumed, loaded)]

@@ -41,7 +41,8 @@ class GradientAccumulator:
         is_whole_batch = len(batches) == 1 and processes == 1
         verdict, watched = self._weighting.begin_step(loss_fn, model, batches, sizes, self._device)
         measured: list[Weighted] = []
-        sums, unit = [], None
+        sums: list[torch.Tensor] = []
+        unit: Any = None
         for number, (batch, size) in enumerate(zip(batches, sizes, strict=True), start=1):
             with model.strategy.no_sync() if number < len(batches) else nullcontext():
                 loss, weight, scalars = self._forward(loss_fn, batch, size, verdict, watched)

@@ -32,8 +32,10 @@ class Measurement:
     better_rule: Rule | None = None  # one that fits, if those weights do not
 
 
-def measure(model: Model, batches: Sequence[Any], sizes: Sequence[int], device: torch.device, watch: Watch) -> Any:
-    """A `Measurement`, or None if none can be made. Every process calls this, and gets the same result.
+def measure(
+    model: Model, batches: Sequence[Any], sizes: Sequence[int], device: torch.device, watch: Watch
+) -> Measurement | None:
+    """None if no measurement can be made. Every process calls this, and gets the same result.
 
     All run the same rows, so they make equally many passes, and an error in the model stops all of them.
     """
@@ -60,7 +62,7 @@ def measure(model: Model, batches: Sequence[Any], sizes: Sequence[int], device: 
             reset()
     model.zero_grad()
     model.strategy.reshard()
-    outcomes = layout.all_gather(outcome)
+    outcomes: list[Any] = layout.all_gather(outcome)
     if any(each is None or not each[2] for each in outcomes):
         return None
     products = torch.stack([each[0] for each in outcomes]).sum(0)

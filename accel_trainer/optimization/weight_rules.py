@@ -39,12 +39,17 @@ class Rule:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Rule":
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()})
+        values: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+        return cls(**values)
 
     def tensor_in(self, batch: Any) -> torch.Tensor | None:
         try:
             for part in self.path:
-                batch = getattr(batch, part) if is_dataclass(batch) and isinstance(part, str) else batch[part]
+                batch = (
+                    getattr(batch, str(part))
+                    if type(batch) not in (dict, list) and is_dataclass(batch)
+                    else batch[part]
+                )
         except (AttributeError, IndexError, KeyError, TypeError):
             return None
         return batch if isinstance(batch, torch.Tensor) else None
