@@ -128,7 +128,8 @@ class _Comparison:
         trials, outcome = self._trials, _Outcome()
         config = trials.new_config()
         config.train.grad_clip, config.data.num_workers = None, 0
-        config.eval.every_steps, config.eval.at_start = 10**9, False
+        if trials.has_evaluation:  # only once, afterwards
+            config.eval.every_steps, config.eval.at_start = 10**9, False
         if setting.micro_batch_size is not None:
             config.data.micro_batch_size = setting.micro_batch_size
             config.data.micro_batch_tokens = None if self._is_other_larger else config.data.micro_batch_tokens

@@ -120,8 +120,9 @@ class Trials:
             train.max_steps, train.max_epochs, train.max_tokens = STEPS, None, None
         if train.max_time is not None:
             train.max_time = "1000h"
-        config.eval.every_steps, config.eval.every_epochs, config.eval.patience = STEPS // 2, None, None
-        config.eval.max_samples = min(config.eval.max_samples or _EVAL_SAMPLES, _EVAL_SAMPLES)
+        if self.has_evaluation:
+            config.eval.every_steps, config.eval.every_epochs, config.eval.patience = STEPS // 2, None, None
+            config.eval.max_samples = min(config.eval.max_samples or _EVAL_SAMPLES, _EVAL_SAMPLES)
         config.checkpoint.every_steps = config.checkpoint.every_minutes = None
         return config
 

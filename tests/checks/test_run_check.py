@@ -160,6 +160,7 @@ def test_a_loss_with_noise_of_its_own_is_not_failed():
     noisy = Net(lambda z, b: (z - torch.randn_like(z)).square().mean())
     status, results, text = check(Trainer(noisy, (sample for sample in DATA * 3), config=config()))
     assert status == 0 and results["gradient"] == "skipped" and "draws random numbers" in text
+    assert "warning" not in text
 
 
 def test_parameters_without_an_optimizer_or_a_gradient_are_named():
