@@ -84,27 +84,29 @@ def stages(sizes: dict[str, int], folder: Path, shards: int) -> list[Row]:
             {"stage": name, "kept_mb": new_shares * share, "extra_mb": extra, "target_mb": target, "model_mb": whole}
         )
 
-    def trainer_in(name: str, **run: str) -> Trainer:
+    def trainer_in(name: str, background: bool = True, **run: str) -> Trainer:
         config = {
             "run": {"dir": str(folder / name), "snapshot_exclude": ["*"], **run},
             "train": {"max_steps": 2},
             "data": {"batch_size": 4},
+            "checkpoint": {"background": background},
             "log": {"trackers": []},
         }
         return Trainer(llama(sizes), data, config=config)
 
-    trainer = trainer_in("first")
+    trainer = trainer_in("first", background=False)
     with stage("own initialization", 1):
         session_of(trainer).prepare()
     with stage("two steps of AdamW and the last save", 3, has_target=False):  # gradients and two moments
         trainer.fit()
+    with stage("save, checkpoint.background=false", 0):
+        save_again(trainer)
     del trainer
     trainer = trainer_in("first")
     with stage("resume", 3):
         session_of(trainer).prepare()
-    with stage("save", 0):
-        session_of(trainer).state.step += 1  # the current step already has its checkpoint
-        trainer.save_checkpoint()
+    with stage("save in the background, from a host copy", 0, has_target=False):
+        save_again(trainer)
     with stage("export", 0):
         trainer.export(folder / "export", "latest")
     del trainer
@@ -112,6 +114,11 @@ def stages(sizes: dict[str, int], folder: Path, shards: int) -> list[Row]:
     with stage("run.init_from the export", 1):
         session_of(trainer).prepare()
     return rows
+
+
+def save_again(trainer: Trainer) -> None:
+    session_of(trainer).state.step += 1  # the current step already has its checkpoint
+    trainer.save_checkpoint()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

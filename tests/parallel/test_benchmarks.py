@@ -17,5 +17,5 @@ def test_the_simulation_gives_each_rank_a_smaller_share_as_ranks_are_added():
 
 def test_the_memory_benchmark_goes_through_every_stage():
     rows = quick("large_model", "--processes", "2")["rows"]
-    assert len(rows) == 6 and all(row["extra_mb"] >= 0 for row in rows)
+    assert len(rows) == 7 and all(row["extra_mb"] >= 0 for row in rows)
     assert rows[0]["kept_mb"] == rows[0]["model_mb"] / 2
