@@ -70,6 +70,8 @@ def shard(model: nn.Module, plugin: Any, mesh: Any, layout: Layout, device: torc
     ignored = _ignored_parameters(model, plugin.ignored_modules)
     if plugin.mixed_precision_policy is not None:
         _widen_trainable(model)
+        if plugin.mixed_precision_policy.param_dtype == torch.bfloat16:  # fp16's scaler allows no whole parameters
+            ignored |= _beside_fp32_statistics(model)
     units = {unit: frees for unit, frees in _choose_units(model, plugin).items() if not isinstance(unit, FSDPModule)}
     options = {"mesh": mesh, "mp_policy": _precision_policy(plugin)}
     copier = _FirstRankCopier(model, layout, device)
@@ -148,6 +150,12 @@ def _ignored_parameters(model: nn.Module, ignored_modules: str | Iterable[nn.Mod
         if parameter.ndim == 0 or not (parameter.is_floating_point() or parameter.is_complex()):
             ignored.add(parameter)
     return ignored
+
+
+def _beside_fp32_statistics(model: nn.Module) -> set[nn.Parameter]:
+    """BatchNorm refuses 16-bit weights with fp32 running statistics. Its weights are small, so they stay whole."""
+    norms = [m for m in model.modules() if getattr(getattr(m, "running_mean", None), "dtype", None) == torch.float32]
+    return {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
 
 
 def _widen_trainable(model: nn.Module) -> None:

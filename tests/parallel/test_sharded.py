@@ -252,3 +252,15 @@ def test_activation_checkpointing_without_layers_is_reported():
     trainer = Regressor(mlp(), points(4), config=settings(train={"activation_checkpointing": True}))
     trainer.fit()
     assert "found no layers in Sequential" in (trainer.run_dir / "train.log").read_text()
+
+
+def train_batch_norm_in_bf16():
+    turn_on_fsdp2("bf16")
+    model = stack()
+    Regressor(model, points(24), config=settings(SGD, precision="bf16", data={"batch_size": 8})).fit()
+    return model[0][0][1].weight.tolist()
+
+
+def test_batch_norm_trains_under_fsdp2_with_mixed_precision():
+    first, second = run_processes(train_batch_norm_in_bf16)
+    assert first == second != [1.0] * 4
