@@ -29,6 +29,7 @@ from accel_trainer.checkpoint.staging import HostBuffers, wait_for_devices
 from accel_trainer.checkpoint.verification import verify_together
 from accel_trainer.checkpoint.writer import Save, render_state
 from accel_trainer.errors import CheckpointError, ConfigError
+from accel_trainer.files import is_url
 
 logger = distributed.main_logger(__name__)
 
@@ -55,6 +56,10 @@ class Checkpoints:
         random_state: bool = True,
     ) -> None:
         validate_settings(keep_last, keep_best, mode, patience, min_delta)
+        if is_url(folder):
+            raise ConfigError(
+                "Checkpoints needs a local folder, not a URL; the Trainer has checkpoint.mirror for that."
+            )
         self.folder = Path(folder).expanduser().absolute()
         self.keep_last, self.keep_best, self.patience, self.min_delta = keep_last, keep_best, patience, min_delta
         self._best = BestMetric(mode)

@@ -21,7 +21,7 @@ class RunConfig:
     root: str | None = setting(None, "where numbered runs are made; null = $OUTPUT_DIR, else ./logs")
     name: str = setting("run", "the end of the folder's name, as in 0007_run")
     dir: str | None = setting(None, "an exact folder instead; the same command starts the run or continues it")
-    resume: str | None = setting(None, "latest, a run's number, a run or checkpoint folder, or hf://user/repo")
+    resume: str | None = setting(None, "latest, a run's number, a run or checkpoint folder, hf://user/repo, or a URL")
     init_from: str | None = setting(None, "weights only, from the same kinds of source or a .safetensors file")
     trust_remote: bool = setting(False, "allow interpolations and targets outside torch.optim in a downloaded config")
     snapshot_exclude: list[str] = setting([], "patterns of files to leave out of code.tar.gz")

@@ -14,6 +14,7 @@ _TOKEN_NAME = re.compile(r"(^|_)token$")
 _VOCABULARY_NAME = re.compile(
     r"(^|_)(pad|padding|mask|bos|eos|eot|cls|class|sep|unk|start|end|stop|special|gap|image|audio|video|per)_token$"
 )
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")  # such as <think> or [MASK], under any name
 
 # In each pattern, the group "secret" is the part to remove. A pattern is tried only on text that holds one of its
 # lower-case words, since the snapshot scans a whole project at each launch, and a substring search is far quicker.
@@ -36,6 +37,8 @@ _FORMS = [
             r"(?i)[?&;]([\w-]*[-_])?(sig|signature|token|secret|password|pwd|credential|(api|access|account)?key)"
             r"""=(?P<secret>[^\s&;"']+)""",
         ),
+        (("hooks.slack.com",), r"hooks\.slack\.com/services/(?P<secret>[\w/]{20,})"),
+        (("login",), r"""wandb(\.login\(\s*(key\s*=\s*)?["']|[ \t]+login[ \t]+(--\w+[ \t]+)*)(?P<secret>[\w-]{20,})"""),
         # A database's connection string.
         (("password=", "pwd="), r"""(?i)\b(password|pwd)=(?P<secret>[^\s;"',)]+)(?=;|\s+\w+=)"""),
         (("password=",), r"(?i)\b(host|dbname|user)=[^\s,]+ password=(?P<secret>[^\s\"']+)"),
@@ -57,7 +60,7 @@ def is_secret_name(name: object, value: Any = "text") -> bool:
         return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower()
     if _TOKEN_NAME.search(words):
-        return isinstance(value, str) and not _VOCABULARY_NAME.search(words)
+        return isinstance(value, str) and not _VOCABULARY_NAME.search(words) and not _SPECIAL_TOKEN.fullmatch(value)
     return bool(_SECRET_NAME.search(words))
 
 

@@ -139,15 +139,19 @@ class StreamReader:
         number, reason = bookmark["chunk"], "it has no state_dict that a checkpoint can hold"
         unread = self._unread_state()
         if bookmark["state"] is not None and self.keeps_state:
-            self._load(bookmark["state"])
             chunks = self._chunks(epoch, number, bookmark.get("read", 0))
-            if (first := next(chunks, None)) is not None and _matches(first, bookmark) and _can_tell(first, bookmark):
+            reason = "its state_dict does not lead back to the same samples, as happens with a shuffle buffer"
+            try:
+                self._load(bookmark["state"])
+                first = next(chunks, None)
+            except Exception as error:  # if the stream itself is broken, the replay raises too
+                first, reason = None, f"loading its state failed with {error!r}"
+            if first is not None and _matches(first, bookmark) and _can_tell(first, bookmark):
                 first.bookmark["state"] = bookmark["state"]
                 return chain([first], chunks)
             if unread is not None:
                 self._load(unread)
             self.enter_epoch(epoch)
-            reason = "its state_dict does not lead back to the same samples, as happens with a shuffle buffer"
         if number > 0:
             self.report(f"Replaying the stream from the start of the epoch to where the run stopped: {reason}.")
         chunks = self._from_start(epoch, previous_end)

@@ -61,6 +61,8 @@ class Remote:
         passwords = re.findall(r"://[^/:@]*:(.+)@", url)
         self._secrets = {*secret_values({"url": url}) - {url}, *passwords, *map(unquote, passwords)}
         self._shown = scrub(url, self._secrets).rstrip("/")
+        if re.match(r"(?!file:)[A-Za-z][\w+.-]+:/(?!/)", url):  # fsspec would take it for a local folder
+            raise ConfigError(f"{self._shown} has only one slash after its scheme; write it as in s3://bucket/run")
         for protocol in re.findall(r"(?:^|::)([A-Za-z][\w+.-]*)(?=://|::)", url):
             self._require_driver(protocol)
         with self._requesting("reach"):

@@ -50,7 +50,7 @@ class NonFiniteMonitor:
     @property
     def last_healthy_step(self) -> int | None:
         """The step before the loss blew up or steps began to be skipped in a row; None while training is steady."""
-        steps = [trend.last_usual_step for trend in self._trends.values() if trend.has_blown_up]
+        steps = [step for trend in self._trends.values() if (step := trend.last_healthy_step) is not None]
         if self._skipping_since is not None and (self._latest_step > self._skipping_since or not self._has_scaler):
             steps.append(self._skipping_since - 1)
         return min(steps, default=None)

@@ -29,10 +29,23 @@ def checkpoint_activations(model: nn.Module, layers: list[nn.Module], offload: b
             type(model).__name__,
         )
     pending = [layer for layer in layers if not is_checkpointed(layer)]
+    if in_place := [layer for layer in pending if _overwrites_its_input(layer)]:
+        pending = [layer for layer in pending if layer not in in_place]
+        logger.warning(
+            "Activation checkpointing leaves out %d layer(s) that begin with an in-place operation, which destroys the "
+            "input that they would be recomputed from; build it with inplace=False.",
+            len(in_place),
+        )
     if pending:
         skip_unrequested_cache(model)
     for layer in pending:
         layer.forward = _CheckpointedForward(layer, offload)
+
+
+def _overwrites_its_input(layer: nn.Module) -> bool:
+    while isinstance(layer, nn.Sequential) and len(layer):
+        layer = layer[0]
+    return getattr(layer, "inplace", False) is True
 
 
 def is_checkpointed(layer: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import distributed
+from accel_trainer.config.conversion import defaults
 from accel_trainer.config.history import added_defaults
 from accel_trainer.config.redaction import NOT_STORED, secret_values, storable
 from accel_trainer.config.schema import RunConfig, TrainerConfig
@@ -99,6 +100,7 @@ class Run:
         # Later calls compare with this launch's own file.
         if not self._recorded:
             _report_overrides(flatten(known), flatten(settings), self._start.downloaded, is_trusted)
+            _report_secrets_at_default(flatten(known), flatten(settings), config)
         else:
             _report_edits(flatten(known), flatten(settings))
         if unknown:
@@ -245,6 +247,14 @@ def _check_agreement(starts: list[Start]) -> None:
 def _check_unchanged(start: Start, folder: Path) -> None:
     if start.source != folder and catalog.has_progress(folder):
         raise RunError(f"another job saved a checkpoint in {folder} while this one was starting; launch it again")
+
+
+def _report_secrets_at_default(stored: dict[str, Any], current: dict[str, Any], config: TrainerConfig) -> None:
+    """A secret whose default is a secret too reads the same in both files, even when it was not given again."""
+    values, default = flatten(as_tree(config)), flatten(defaults(type(config)))
+    for key, value in values.items():
+        if stored.get(key) == current.get(key) == NOT_STORED and isinstance(value, str) and value == default.get(key):
+            logger.warning("%s was not stored with the run, and now has its default; give it again if it differed", key)
 
 
 def _report_edits(stored: dict[str, Any], current: dict[str, Any]) -> None:

@@ -27,6 +27,15 @@ _LINE = re.compile(r"[^\r\n]+")
 _TOML_VALUE = re.compile(rf'''(?s:""".*?"""|\'\'\'.*?\'\'\')|{_STRING}|\[(?:{_STRING}|[^\]"'])*\]|\d+''')
 # In code, `token = "<s>"` is common. Only a literal that looks generated is taken for a secret.
 _CODE_LITERAL = re.compile(r"""(["'])(?=[^"'\s]*\d)(?=[^"'\s]*[A-Za-z])[^"'\s{}<>]{8,}\1""")
+# What may stand between a name and its value in code, besides `=`: `name: str = `, `["NAME"] = `, `("NAME", `, and
+# `"--name", type=str, default=`.
+_NAME_IN_CODE = re.compile(
+    r"""(?<![\w-])([\w-]{1,80})"""
+    r"""(?:["']\s*,[^()]{0,120}?\bdefault\s*=|["']\s*,|["']\]\s*=|:[\w\[\]|,. ]{1,40}=)\s*"""
+)
+# A launch argument in code, as in "model.api_key=VALUE".
+_ARGUMENT_NAME = re.compile(r"""(?<=["'])(?:[\w-]+\.)*([\w-]{1,80})=""")
+_ARGUMENT_VALUE = re.compile(r"""(?=[^"'\s]*\d)[^"'\s{}<>]{8,}(?=["'])""")
 _VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{\{.*\}\}|\$\(.*")
 _SECRET_WORD = re.compile(r"secret|passw|passphrase|credential|auth|cookie|key|token", re.IGNORECASE)
 
@@ -46,8 +55,11 @@ def scrub_file(name: str, text: str, secrets: Iterable[str], *, is_config: bool)
             text = _scrub_assignments(text, _INDENTED_VALUE)
         elif name == "Makefile":
             text = _scrub_shell(_scrub_assignments(text, _LINE))
+        elif is_config:
+            text = _scrub_shell(text)
         else:
-            text = _scrub_shell(text) if is_config else _scrub_assignments(text, _CODE_LITERAL)
+            text = _scrub_assignments(_scrub_assignments(text, _CODE_LITERAL), _CODE_LITERAL, _NAME_IN_CODE)
+            text = replace_spans(text, dict.fromkeys(_assignments(text, _ARGUMENT_VALUE, _ARGUMENT_NAME), NOT_STORED))
     return scrub(text, secrets, is_code=True)
 
 

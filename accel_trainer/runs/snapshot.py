@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from accel_trainer.checkpoint.store import is_ours
 from accel_trainer.files import write_atomically
 from accel_trainer.runs.catalog import is_run
 from accel_trainer.runs.scrubbing import scrub_file
@@ -169,7 +170,7 @@ def _is_source(entry: os.DirEntry[str]) -> bool:
 
 def _holds_source(entry: os.DirEntry[str]) -> bool:
     is_environment = any(os.path.exists(os.path.join(entry, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
-    return not (entry.name in _GENERATED or is_environment or is_run(Path(entry)))
+    return not (entry.name in _GENERATED or is_environment or is_run(Path(entry)) or is_ours(Path(entry)))
 
 
 def _read_ignores(file: Path, prefix: str) -> Ignores:

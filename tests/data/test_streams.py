@@ -139,3 +139,27 @@ def test_a_generator_goes_on_in_a_second_fit_but_has_no_second_epoch():
 def test_a_schedule_that_needs_a_horizon_is_refused_on_a_stream():
     with pytest.raises(AccelTrainerError, match=r"train\.max_steps.* or schedule\.total_steps"):
         Regressor(mlp(), Stream(points(4)), config=settings()).fit()
+
+
+def test_a_stream_that_cannot_load_its_own_state_is_replayed(caplog):
+    class Brittle:
+        position = 0
+
+        def __iter__(self):
+            for self.position, sample in enumerate(points(24), start=1):
+                yield sample
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            if state["position"]:
+                raise IndexError("list index out of range")
+
+    def make(folder, *callbacks):
+        config = settings(data={"batch_size": 4}, schedule={"name": "constant"}, dir=folder)
+        return Regressor(mlp(), Brittle(), config=config, callbacks=callbacks)
+
+    make("stopped", At(3)).fit()
+    assert torch.equal(trained(make("stopped")), trained(make("whole")))
+    assert "Replaying" in caplog.text and "IndexError" in caplog.text

@@ -82,10 +82,18 @@ def test_a_steady_or_falling_loss_is_not_taken_for_a_blow_up(seed, noise, fall, 
     for step in range(1, 200):
         level = scale + abs(scale) * 4 * math.exp(-fall * step) * (scale > 0)
         trend.add(step, level * (1 + generator.uniform(-noise, noise)))
-        assert not trend.has_blown_up
+        assert trend.last_healthy_step is None
     for step in range(200, 300):
         trend.add(step, level + 10 * abs(level))
-    assert trend.has_blown_up and 190 < trend.last_usual_step < 200
+    assert 190 < trend.last_healthy_step < 200
+
+
+@given(st.integers(0, 1000), st.floats(1.02, 1.3))
+def test_a_gradual_rise_is_dated_from_near_its_start(seed, growth):
+    generator, trend = random.Random(seed), LossTrend()
+    for step in range(1, 250):
+        trend.add(step, 1 + generator.gauss(0, 0.05) + growth ** max(step - 100, 0))
+    assert trend.last_healthy_step > 90 and growth ** (trend.last_healthy_step - 100) < 2
 
 
 @pytest.mark.parametrize(

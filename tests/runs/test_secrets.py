@@ -95,7 +95,14 @@ def test_a_later_config_with_the_same_value_written_out_stores_it(monkeypatch):
 
 
 def test_tokens_of_a_vocabulary_are_no_secrets():
-    extra = {"mask_token": "<mask>", "max_tokens": 5, "start_token": 1, "tokenizer": "bpe", "key": "input"}
+    extra = {
+        "mask_token": "<mask>",
+        "think_token": "<think>",
+        "max_tokens": 5,
+        "start_token": 1,
+        "tokenizer": "bpe",
+        "key": "input",
+    }
     config = Custom()
     config.model.extra = extra
     assert {name: flatten_config(config)[f"model.extra.{name}"] for name in extra} == extra

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from accel_trainer.runs import snapshot
+from accel_trainer.runs.scrubbing import scrub_file
 from tests.runs.making import make_run
 
 
@@ -74,3 +75,23 @@ def test_a_file_whose_secret_cannot_be_removed_is_left_out_and_named(caplog):
     write({"service.toml": "[credentials]\nmine = 'q7z'"})
     assert "service.toml" not in archived(make_run().dir / "code.tar.gz")
     assert "leaves out service.toml" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["WANDB_API_KEY"] = "{}"',
+        'api_key: str | None = "{}"',
+        'os.environ.setdefault("COMET_API_KEY", "{}")',
+        'parser.add_argument("--api_key", type=str, default="{}")',
+        'wandb.login(key="{}")',
+        'os.system("wandb login --relogin {}")',
+        'url = "https://hooks.slack.com/services/T0/B0/{}"',
+        'load_config(argv=["model.api_key={}"])',
+    ],
+)
+def test_a_key_in_code_is_removed_however_it_is_assigned(line):
+    key = "a1b2c3d4" * 5
+    assert key not in scrub_file("train.py", line.format(key), (), is_config=False)
+    harmless = 'tokens = get("token", default_2024)\nos.environ["CUDA_VISIBLE_DEVICES"] = "gpu0gpu1gpu2"\n'
+    assert scrub_file("train.py", harmless, (), is_config=False) == harmless

@@ -19,7 +19,16 @@ ROOT = Path(__file__).parents[2]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.utils.tensorboard", "accelerate", "omegaconf", "pytest", "accel_trainer.trainer"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.utils.tensorboard",
+        "accelerate",
+        "omegaconf",
+        "pytest",
+        "accel_trainer.trainer",
+    ]
 )
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from accel_trainer import AccelTrainerError, Callback, Profiler, Trainer
+from accel_trainer import AccelTrainerError, Callback, Checkpoints, Profiler, Trainer
 from tests.support.scripts import run_script
-from tests.support.toys import At, Regressor, mlp, points, settings
+from tests.support.toys import At, Regressor, mlp, points, settings, trained
 
 
 def returning(make):
@@ -122,3 +122,19 @@ def test_the_profiler_traces_the_chosen_steps():
 def test_the_plan_benchmark_runs(capsys):
     run_script("benchmarks/batch_plan.py", "--quick")
     assert "64 processes" in capsys.readouterr().out
+
+
+def test_a_url_is_not_taken_for_a_local_folder():
+    with pytest.raises(AccelTrainerError, match="local folder"):
+        Checkpoints("memory://bucket/run")
+    with pytest.raises(AccelTrainerError, match="one slash"):
+        Regressor(mlp(), points(4), config=settings(checkpoint={"mirror": "memory:/bucket/run"}))
+
+
+def test_activation_checkpointing_leaves_out_a_layer_that_overwrites_its_input(caplog):
+    def make(checkpointing):
+        blocks = [torch.nn.Sequential(torch.nn.ReLU(inplace=True), mlp()[0], torch.nn.Linear(7, 4)) for _ in range(2)]
+        model = torch.nn.Sequential(torch.nn.Sequential(mlp()[0], torch.nn.Linear(7, 4)), *blocks)
+        return Regressor(model, points(8), config=settings(train={"activation_checkpointing": checkpointing}))
+
+    assert torch.equal(trained(make(True)), trained(make(False))) and "inplace=False" in caplog.text
