@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,7 +54,11 @@ class Table:
         if header is None and "mutant" in wanted and _starts_with_mutant(first):
             header = tables.Header(0, "\t", ["mutant"], "mutant", ["mutant"])
         if header is None:
-            raise DataError(f"{path} has no column named {' or '.join(wanted[:4])}; rename it, or name it as `column`")
+            top = decode(first.lstrip().splitlines()[0])[:120]
+            raise DataError(
+                f"{path} has no column named {' or '.join(wanted[:4])}, and starts with {top!r}; "
+                "name yours with --column, or table.column in training"
+            )
         table, width = cls(path, header, [], []), len(header.names)
         for line, cells in tables.split_rows(chain([first], blocks), header, path):
             if width == 1 and len(cells) > 1 and all(any(map(str.isalpha, cell)) for cell in cells):
@@ -149,32 +152,46 @@ def read_wild_type(source: str) -> str:
     return clean_protein(source, "the wild type")
 
 
+def wild_type_column(table: Table) -> list[str] | None:
+    for name in [name for name in _WILD_TYPE_COLUMNS if name in table.header.names]:
+        # A column named `wt` often holds only the mutated residue, as K or Lys.
+        if "seq" in name or all(len(cell) > 3 for cell in table.column(name)):
+            return [clean_protein(*pair) for pair in zip(table.column(name), table.places, strict=True)]
+    return None
+
+
 def stated_wild_types(table: Table, offset: int) -> list[str] | None:
     """Each row's wild type: from a column of its own, or from a column of sequences with the row's mutations undone."""
     key, places = table.header.sequence_column, table.places
-    for name in _WILD_TYPE_COLUMNS:
-        if name in table.header.names and all(len(cell) > 5 for cell in table.column(name)):  # not one residue's code
-            return [clean_protein(*pair) for pair in zip(table.column(name), places, strict=True)]
+    if listed := wild_type_column(table):
+        return listed
     if (other := table.find([name for name in _WHOLE_SEQUENCE_COLUMNS if name != key])) is None:
         return None
     sequences = [clean_protein(*pair) for pair in zip(table.column(other), places, strict=True)]
     if key in _WHOLE_SEQUENCE_COLUMNS or all(map(mutants.is_whole_sequence, table.column(key))):
         return sequences if sequences != [text.upper() for text in table.column(key)] else None
+    texts = table.column(key)
+    rows = [
+        (sequence, mutants.parse_substitutions(*pair)) for sequence, *pair in zip(sequences, texts, places, strict=True)
+    ]
     wild_types = []
-    for sequence, text, place in zip(sequences, table.column(key), places, strict=True):
-        changes = mutants.parse_substitutions(text, place)
-        if not all(0 <= number - offset < len(sequence) for _, number, _ in changes) or any(
-            sequence[number - offset] not in (old, new) for old, number, new in changes
-        ):
-            return _consensus(sequences)  # the offset is probably wrong, and checking against this will say so
+    for (sequence, changes), text, place in zip(rows, texts, places, strict=True):
+        if not _fits(sequence, changes, offset):
+            tried = [changes[0].number - index for index in range(len(sequence))]
+            fitting = [each for each in tried if all(_fits(*row, each) for row in rows)]
+            fitting.sort(key=lambda each: abs(each - offset))
+            choices = " or ".join(f"offset={each}" for each in fitting[:3])
+            cure = f"{choices} would fit all the mutants" if fitting else "no offset fits all rows, so check this one"
+            raise DataError(f"{place}: {text[:60]!r} does not match the row's sequence; {cure}")
         wild_types.append(mutants.apply_mutant(sequence, {number - offset: old for old, number, _ in changes}))
     return wild_types
 
 
-def _consensus(sequences: list[str]) -> list[str]:
-    if len(set(map(len, sequences))) > 1:
-        return sequences
-    return ["".join(Counter(letters).most_common(1)[0][0] for letters in zip(*sequences, strict=True))] * len(sequences)
+def _fits(sequence: str, changes: list[mutants.Substitution], offset: int) -> bool:
+    """Whether the sequence is the wild type of these changes, or the mutant."""
+    return all(
+        0 <= number - offset < len(sequence) and sequence[number - offset] in (old, new) for old, number, new in changes
+    )
 
 
 def supported_rows(table: Table, wild_type: str | None) -> list[int]:

@@ -24,14 +24,27 @@ def score_table(arguments: Namespace) -> None:
     options = ScoringOptions(
         arguments.method, arguments.contexts, arguments.max_row_tokens, arguments.seed, arguments.batch_tokens
     )
+    try:
+        _score_table(arguments, options)
+    except DataError as error:
+        if str(error).endswith("; remove it"):
+            raise DataError(f"{error}, or pass --skip-invalid to leave such rows unscored") from None
+        raise
+
+
+def _score_table(arguments: Namespace, options: ScoringOptions) -> None:
     whole = assays.read_mutant_table(arguments.table, arguments.column)
-    destination = output_path(arguments.out, whole.path, "_scores.csv")
+    destination = output_path(arguments.out, whole.path, "_scores.csv", arguments.wild_type, arguments.homologs)
     delimiter_for(destination)
     measured = whole.title(arguments.measured) if arguments.measured else _measurement_column(whole)
 
     given = assays.read_wild_type(arguments.wild_type) if arguments.wild_type else None
     kept = assays.supported_rows(whole, given) if arguments.skip_invalid else range(len(whole.rows))
     table = whole.select(kept)
+    if given:
+        for listed, place in zip(assays.wild_type_column(table) or [], table.places, strict=False):
+            if listed != given:
+                raise DataError(f"{place}: the row's wild type is not that of --wild-type; leave out --wild-type")
     wild_types = [given] * len(kept) if given else assays.stated_wild_types(table, arguments.offset)
     if wild_types is None and arguments.homologs:
         wild_types = [next(read_sequences(arguments.homologs)).sequence] * len(kept)
@@ -87,8 +100,8 @@ def _print_correlation(table: assays.Table, column: str, scores: list[float]) ->
 def embed_file(arguments: Namespace) -> None:
     source = Path(arguments.sequences).expanduser()
     destination = output_path(arguments.out, source, "_embeddings.safetensors")
-    if destination.exists() and source.exists() and destination.samefile(source):
-        raise DataError(f"--out {destination} is the input file; choose another name")
+    if destination.suffix not in ("", ".safetensors"):
+        raise DataError(f"--out {destination}: embeddings are written as safetensors; end the name in .safetensors")
     records = read_sequences(source, skip_invalid=arguments.skip_invalid, column=arguments.column)
     count = write_embeddings(arguments.model, records, destination, arguments.per_residue, arguments.batch_tokens)
     print(f"Wrote the embeddings of {count:,} proteins to {destination}")

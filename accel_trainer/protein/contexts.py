@@ -56,9 +56,18 @@ class Homologs:
         ]
         # The alignment's query may be one domain of the wild type, or differ from it in places.
         own, theirs = zip(*((a + step, b + step) for a, b, size in blocks for step in range(size)), strict=True)
-        self._wild_type_columns = places[0][np.interp(np.arange(len(self._wild_type)), own, theirs).astype(int)]
+        indices = np.arange(len(self._wild_type))
+        shifts = np.interp(indices, own, np.subtract(theirs, own)).round().astype(int)
+        self._wild_type_columns = places[0][(indices + shifts).clip(0, len(query) - 1)]
         coverage = alignments.coverages(columns)
-        kept = (alignments.identities(columns, 0) <= _MAX_IDENTITY) & (coverage >= alignments.MIN_COVERAGE)
+        # Identity is to the wild type, so a first sequence that is only a homolog is used as one.
+        aligned_wild_type, inside = (
+            np.full(len(columns), ord("-"), np.uint8),
+            slice(max(own[0] - theirs[0], 0), own[-1] + len(query) - theirs[-1]),
+        )
+        aligned_wild_type[self._wild_type_columns[inside]] = np.frombuffer(self._wild_type[inside].encode(), np.uint8)
+        identity = alignments.identities(np.column_stack([aligned_wild_type, columns]), 0)[1:]
+        kept = (identity <= _MAX_IDENTITY) & (coverage >= alignments.MIN_COVERAGE)
         self._columns, self._kept, self._places = columns, kept, places
         self._neighbours = alignments.count_neighbours(columns)
         self._sequences = [residues(entry).decode() for entry in entries] if kept.any() else []

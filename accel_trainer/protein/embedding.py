@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from accel_trainer.errors import DataError
-from accel_trainer.protein.encoders import Encoding, ModelSource, evaluating, open_model, to_model, token_batches
+from accel_trainer.protein.encoders import Encoding, ModelSource, evaluating, open_encoder, to_model, token_batches
 from accel_trainer.protein.progress import progress_bar
 from accel_trainer.protein.reading import Record, clean_protein
 from accel_trainer.protein.writing import replacing
@@ -37,7 +37,7 @@ def embed(
     if isinstance(sequences, str | Path):
         raise DataError("embed takes a list of sequences; put one sequence in a list, or pass read_sequences(path)")
     texts = [clean_protein(sequence, f"sequences[{index}]") for index, sequence in enumerate(sequences)]
-    module, encoding = open_model(model, tokenizer)
+    module, encoding = open_encoder(model, tokenizer)
     vectors = _embed(module, encoding, texts, per_residue, batch_tokens)
     if per_residue:
         return vectors
@@ -82,10 +82,10 @@ def write_embeddings(
     ):
         count = residues = 0
         for record in records:
-            ids.write(" ".join(record.id.splitlines()).encode() + b"\n")
+            ids.write((" ".join(record.id.splitlines()) or str(count + 1)).encode() + b"\n")
             sequences.write(record.sequence.encode() + b"\n")
             count, residues = count + 1, residues + len(record.sequence)
-        module, encoding = open_model(model)
+        module, encoding = open_encoder(model)
         shapes = {"offsets": ("I64", [count + 1])} if per_residue else {}
         shapes["embeddings"] = "F32", [residues if per_residue else count, module.config.hidden_size]
         shapes["ids"] = "U8", [ids.tell()]

@@ -20,7 +20,7 @@ from accel_trainer.errors import ConfigError
 from accel_trainer.integrations import masked_lm
 from accel_trainer.protein.model import E1ForMaskedLM
 from accel_trainer.protein.model_config import E1Config
-from accel_trainer.protein.pretrained import find_pretrained, parse_repo, read_json
+from accel_trainer.protein.pretrained import find_pretrained, parse_repo, read_json, read_weights
 from accel_trainer.protein.rows import DataPrepConfig, lay_out, row_from_text
 from accel_trainer.protein.tokenizer import BOUNDARY_LENGTH, OPENING, VOCAB
 from accel_trainer.wrappers import unwrap
@@ -141,6 +141,24 @@ def open_model(source: ModelSource, tokenizer: Any = None) -> tuple[Any, Encodin
     else:
         raise ConfigError(f"model must be a torch module, a folder or a Hub repo, not a {type(source).__name__}")
     return model, encoding_of(model, tokenizer, revision)
+
+
+def open_encoder(source: ModelSource, tokenizer: Any = None) -> tuple[Any, Encoding]:
+    """As `open_model`, but a supervised export gives its encoder. Its language head is stale, so it cannot score."""
+    if isinstance(source, str | PathLike):
+        source = source if isinstance(source, str) else Path(source)
+        folder = find_pretrained(source, weights=False)
+        if nested := not (folder / "config.json").exists():
+            folder /= "export"
+        config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        if config.get("model_type") == PREDICTOR_TYPE:
+            model, encoding = rebuild_model(config["encoder"])
+            weights = read_weights(folder if nested else find_pretrained(source))
+            nn.ModuleDict({"encoder": model}).load_state_dict(
+                {name: tensor for name, tensor in weights.items() if name.startswith("encoder.")}
+            )
+            return model.to(distributed.device()), encoding
+    return open_model(source, tokenizer)
 
 
 def encoding_of(model: Any, tokenizer: Any = None, revision: str | None = None) -> Encoding:

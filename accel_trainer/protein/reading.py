@@ -29,6 +29,7 @@ _THREE_LETTER_CODES = re.compile(
     rb"(ALA|ARG|ASN|ASP|CYS|GLN|GLU|GLY|HIS|ILE|LEU|LYS|MET|PHE|PRO|SER|THR|TRP|TYR|VAL){4,}(TER|STOP)?"
 )
 _RECORDS_JUDGED = 200
+_COLUMN_SETTINGS = "--column, table.column, dataset.column or column="
 
 
 class Record(NamedTuple):
@@ -218,7 +219,12 @@ class SequenceFile:
         if not first.strip():
             raise DataError(f"{self.path} is empty")
         names = self._column or ", ".join(tables.SEQUENCE_COLUMNS[:4])
-        table_too = "" if self._aligned else f", and no row names a sequence column ({names}; or set `column`)"
+        table_too = ""
+        if not self._aligned:
+            table_too = (
+                f", and no row names a sequence column ({names}). It starts with "
+                f"{decode(first.lstrip().splitlines()[0])[:120]!r}; name your column with {_COLUMN_SETTINGS}"
+            )
         raise DataError(f"{self.path}, line 1: no line starts with '>' as in FASTA or A3M{table_too}")
 
     def _check_preamble(self, text: bytes) -> None:
@@ -284,7 +290,7 @@ class SequenceFile:
             reason = "" if chosen == table.sequence_column else ", which repeats the wild type"
             self._warn(
                 f"{self.path}: sequences are read from the column {chosen!r}, not from "
-                f"{table.sequence_column if reason else min(others)!r}{reason}; set `column` to choose"
+                f"{table.sequence_column if reason else min(others)!r}{reason}; choose with {_COLUMN_SETTINGS}"
             )
         return table._replace(sequence_column=chosen)
 

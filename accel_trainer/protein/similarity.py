@@ -19,6 +19,7 @@ _SEQUENCES_PER_BLOCK = 2048
 _MAX_HITS = 30_000
 _MAX_MISSES_IN_A_ROW = 48
 _ALWAYS_COMPARED = 4
+_MAX_PEPTIDE = 30  # similar peptides may share no k-mer, so all pairs of them are compared
 _LEAST_FRAGMENT_MATCHES = 25  # fewer could be chance, in a short peptide
 _SEEDS_BEFORE_GIVING_UP = 1000
 
@@ -32,6 +33,11 @@ def _kmers(letters: bytes) -> np.ndarray:
     return kmers
 
 
+def _allowed_edits(length: int, identity: float) -> int:
+    """One change to a peptide of 8 or 9 residues leaves just under 90%, and still makes a near copy."""
+    return max(int((1 - identity) * length + 1e-9), int(length >= 8 and identity <= 0.9))
+
+
 def is_similar(query: bytes, target: bytes, identity: float, shift: int = 0) -> bool:
     """Whether at most 1 - `identity` of the longer sequence must be edited to give the other.
 
@@ -40,7 +46,7 @@ def is_similar(query: bytes, target: bytes, identity: float, shift: int = 0) -> 
     from rapidfuzz.distance import Levenshtein
 
     shorter, longer = sorted((len(query), len(target)))
-    edits = int((1 - identity) * longer + 1e-9)
+    edits = _allowed_edits(longer, identity)
     if Levenshtein.distance(query, target, score_cutoff=edits) <= edits:
         return True
     query, target = query[max(-shift, 0) :], target[max(shift, 0) :]
@@ -55,9 +61,8 @@ class KmerIndex:
     def __init__(self, sequences: Sequence[bytes]) -> None:
         self.sequences = sequences
         self._lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        self._too_short: dict[bytes, list[int]] = {}
-        for number in np.flatnonzero(self._lengths < _K).tolist():
-            self._too_short.setdefault(sequences[number], []).append(number)
+        self._peptide_numbers = np.flatnonzero(self._lengths <= _MAX_PEPTIDE)
+        self._peptides = [sequences[number] for number in self._peptide_numbers.tolist()]
         self._entries = np.empty(int((self._lengths - _K + 1).clip(min=0).sum()), np.uint64)
         filled = 0
         for first in range(0, len(sequences), _SEQUENCES_PER_BLOCK):
@@ -76,16 +81,31 @@ class KmerIndex:
 
     def search(self, query: bytes, identity: float, skip: np.ndarray | None = None) -> Iterator[int]:
         """The numbers of the sequences that are similar to `query`, likeliest first, except where `skip` is true."""
+        peptides = self._similar_peptides(query, identity) if len(query) <= _MAX_PEPTIDE else []
+        yield from (number for number in peptides if skip is None or not skip[number])
         if len(query) < _K:
-            yield from (number for number in self._too_short.get(query, ()) if skip is None or not skip[number])
             return
         misses = 0
         for number, shift in zip(*self._candidates(query, identity, skip), strict=True):
             if is_similar(query, self.sequences[number], identity, shift):
                 misses = 0
-                yield number
+                if number not in peptides:
+                    yield number
             elif (misses := misses + 1) > _MAX_MISSES_IN_A_ROW:
                 return
+
+    def _similar_peptides(self, query: bytes, identity: float) -> list[int]:
+        from rapidfuzz.distance import Levenshtein
+        from rapidfuzz.process import extract
+
+        most = _allowed_edits(min(int(len(query) / identity) + 1, _MAX_PEPTIDE), identity)
+        return [
+            int(self._peptide_numbers[place])
+            for peptide, edits, place in extract(
+                query, self._peptides, scorer=Levenshtein.distance, score_cutoff=most, limit=None
+            )
+            if edits <= _allowed_edits(max(len(query), len(peptide)), identity)
+        ]
 
     def _candidates(self, query: bytes, identity: float, skip: np.ndarray | None) -> tuple[list[int], list[int]]:
         """The sequences that share enough k-mers with `query`, and the median shift of those k-mers in each."""

@@ -24,6 +24,8 @@ SEQUENCE_COLUMNS = [
     "mutated_sequence",
     "mutant_sequence",
     "variant_sequence",
+    "peptide_sequence",
+    "peptide",
 ]
 ID_COLUMNS = ["id", "sequence_id", "seq_id", "accession", "entry", "name", "mutant"]
 # A spreadsheet runs a cell that starts with one of these. An apostrophe before it marks the cell as text.

@@ -6,7 +6,7 @@ import math
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +14,7 @@ from accel_trainer.errors import DataError
 from accel_trainer.files import flush_to_disk
 from accel_trainer.protein.tables import FORMULA_STARTS, column_key, is_number
 
-Cell = str | int | float
+Cell = str | int | float | list[float]  # a list has a number for each residue, and NaN at a gap
 
 
 @contextmanager
@@ -37,9 +37,14 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def output_path(given: str | None, source: Path, ending: str) -> Path:
-    """By default a file in the working folder, named after the input."""
-    return Path(given).expanduser() if given else Path(Path(source.name.removesuffix(".gz")).stem + ending)
+def output_path(given: str | None, source: Path, ending: str, *other_inputs: str | None) -> Path:
+    """By default a file in the working folder, named after the input. It is never one of the inputs."""
+    path = Path(given).expanduser() if given else Path(Path(source.name.removesuffix(".gz")).stem + ending)
+    for name in filter(None, [str(source), *other_inputs]):
+        with suppress(OSError):  # no such file, or a sequence in place of a name
+            if path.samefile(Path(name).expanduser()):
+                raise DataError(f"--out {path} is one of the input files; choose another name")
+    return path
 
 
 def delimiter_for(path: Path, input_delimiter: str = ",") -> str:
@@ -62,10 +67,12 @@ def unused_title(title: str, titles: Sequence[str]) -> str:
 def format_table(titles: Sequence[str], rows: Sequence[Sequence[Cell]], delimiter: str = ",") -> bytes:
     """CSV text in which no cell is a formula. New numbers get the decimal mark of the numbers that are there."""
     texts = [cell for row in rows for cell in row if isinstance(cell, str)]
-    commas, points = (sum(bool(re.fullmatch(rf"-?\d+[{mark}]\d+", text)) for text in texts) for mark in ",.")
+    commas, points = (sum(bool(re.search(rf"(^| )-?\d+[{mark}]\d+( |$)", text)) for text in texts) for mark in ",.")
     decimal_comma = commas > points or (delimiter == ";" and not points)
 
     def format_cell(cell: Cell) -> str:
+        if isinstance(cell, list):
+            cell = " ".join(format_cell(value) or "-" for value in cell)
         if not isinstance(cell, str):
             text = "" if math.isnan(cell) else str(cell) if isinstance(cell, int) else f"{cell:.7g}"
             return text.replace(".", ",") if decimal_comma else text

@@ -210,3 +210,25 @@ def test_the_command_finds_the_wild_type_in_the_table(e1, capsys):
     ]:
         Path("in").write_text(content)
         assert main(["score", str(TINY), "in"]) == 1 and message in capsys.readouterr().err
+
+
+def test_the_command_refuses_conflicts_and_never_overwrites_an_input(capsys):
+    wild = str(write_fasta("wt.fasta", ["MKTAY"]))
+    for content, options, message in [
+        ("mutant,wt_sequence\nK2A,MKTAY\nK2A,MKWWW\n", ["--wild-type", wild], "line 3 (row 2): the row's wild type"),
+        ("mutant\nK2A\n", ["--wild-type", wild, "--out", wild], "one of the input files"),
+        ("mutant,mutated_sequence\nQ25A,MATAY\nT26A,MQAAY\n", [], "offset=24 would fit"),
+        ("mutant\nK2*\n", ["--wild-type", wild], "--skip-invalid"),
+        ("change,y\nK2A,1\n", [], "'change,y'; name yours with --column"),
+    ]:
+        Path("in").write_text(content)
+        assert main(["score", str(TINY), "in", *options]) == 1 and message in capsys.readouterr().err
+    Path("in").write_text("mutant,wt_sequence\nK2A,MKTAY\n")
+    assert main(["score", str(TINY), "in"]) == 0
+    assert main(["embed", str(TINY), wild, "--out", "vectors.npy"]) == 1
+
+
+def test_an_alignment_without_the_wild_type_keeps_its_first_sequence(e1):
+    homologs, rows = [mutated(WILD, 0.2, seed) for seed in range(2)], rows_seen(e1)
+    score_variants(e1, WILD, ["K2A"], homologs=write_fasta("a.a3m", homologs))
+    assert sorted(rows[0][:-1]) == sorted(homologs)

@@ -37,6 +37,14 @@ def test_near_copies_include_indels_and_fragments_and_nothing_more_distant():
     assert str(count_near_copies(train, [first, *far[:3]])).startswith("1 of 4 held-out sequences (25%)")
 
 
+def test_peptides_that_share_no_seed_are_still_compared():
+    peptides = proteins(40, 8, 9)
+    changed = [text[:4] + "WA"[text[4] == "W"] + text[5:] for text in peptides]
+    assert count_near_copies(peptides, changed).count == 40
+    held = split_sequences(peptides + changed, 0.3)[1]
+    assert held and all((first in held) == (second in held) for first, second in zip(peptides, changed, strict=True))
+
+
 def test_the_report_is_cached_and_samples_large_sets(monkeypatch):
     monkeypatch.setattr(splits, "_MAX_CHECKED", 20)
     monkeypatch.setattr(splits, "_RESIDUES_PER_INDEX", 500)

@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 from accel_trainer.cli import main
+from accel_trainer.protein import embed
 from tests.protein.samples import TINY, proteins, read_csv, tiny_esm, write_fasta
 from tests.support.processes import run_processes
 from tests.support.standin import on_standin
@@ -65,7 +66,10 @@ def test_a_frozen_esm_classifies_and_its_export_needs_nothing_else():
     tiny_esm(max_residues=10)
     sequences = [text + ("WWWW" if n % 3 else "DDDD") for n, text in enumerate(proteins(90, 3, 9))]
     write_table("sequence,label", [(text, "Soluble" if "DDDD" in text else "insoluble") for text in sequences])
-    outcome = train("model.pretrained=esm", "train.max_epochs=10", "optimizer.params.lr=0.03", "table.test_share=0.2")
+    settings = "model.pretrained=esm", "table.test_share=0.2"
+    train(*settings, folder="loose")  # at 50% identity, the shared motif makes one cluster of most of a class
+    assert "few or no training rows of the class(es) Soluble" in Path("loose/train.log").read_text()
+    outcome = train(*settings, "train.max_epochs=10", "optimizer.params.lr=0.03", "table.split_identity=0.9")
     assert outcome["test"]["model"]["accuracy"] > 0.9 and outcome["test"]["baseline"]["balanced_accuracy"] == 0.5
     assert "identity" in outcome["split"]["test"]["method"]
     before, after = load_file("esm/model.safetensors"), load_file("run/export/model.safetensors")
@@ -89,7 +93,9 @@ def test_labels_of_residues_stay_in_step_with_gapped_sequences():
     labels = write_residue_labels()
     outcome = train(*SMALL, "train.max_epochs=12", "optimizer.params.lr=0.02")
     assert outcome["test"]["model"]["accuracy"] == 1 > outcome["test"]["baseline"]["accuracy"]
-    assert [row["predicted_target"] for row in predict("table.csv")] == labels
+    rows = predict("table.csv")
+    assert [row["predicted_target"] for row in rows] == labels
+    assert [len(row["probability_1"].split()) for row in rows] == list(map(len, labels))
 
 
 def test_numbers_for_each_residue():
@@ -137,6 +143,35 @@ def test_a_table_of_mutations_with_a_split_that_lacks_validation_rows():
     write_table("mutant,sequence", [["K6A", wild], ["WT", wild]], "repeated.csv")
     for path in write_fasta("new.fasta", ["MA" + wild[2:], wild]), "repeated.csv":
         assert [float(row["predicted_DMS_score"]) for row in predict(path)] == by_name
+
+
+def test_a_run_is_not_resumed_under_another_meaning(capsys):
+    sequences, names = proteins(30), ["Sec", "Tat", "None"]
+    write_table("peptide,label,class", [(text, names[n % 3], n % 3) for n, text in enumerate(sequences)])
+    first = train(*SMALL)
+    assert train(*SMALL) == first and "probability_None" in predict("table.csv")[0]
+    files = [Path("run", name) for name in ("config.yaml", "split.csv", "results.json", "export/config.json")]
+    before = [file.read_bytes() for file in files]
+    for change in "table.target=class", "table.test_share=0.4":
+        train(*SMALL, change, status=1)
+        assert "give a new run.dir" in capsys.readouterr().err
+    Path("table.csv").write_text(Path("table.csv").read_text().replace("Sec", "Type 1"))
+    train(*SMALL, status=1)
+    assert "other classes" in capsys.readouterr().err and [file.read_bytes() for file in files] == before
+
+    assert "accuracy" in train(*SMALL, "table.target=class", folder="coded")["test"]["model"]
+    assert embed("run/export", ["MKV"]).equal(embed("run", ["MKV"])) and not embed("coded", ["MKV"]).equal(
+        embed("run", ["MKV"])
+    )
+
+
+def test_numbers_for_each_residue_keep_a_decimal_comma():
+    Path("table.csv").write_text(
+        "sequence;y\n" + "".join(f"{text};0,5 1,5 {n},25\n" for n, text in enumerate(proteins(20, 3, 3)))
+    )
+    train(*SMALL, "table.split=hash")
+    predict("table.csv")
+    assert all(row["predicted_y"].count(",") == 3 for row in read_csv("out.csv", ";"))
 
 
 def test_mistakes_name_their_cause(capsys):

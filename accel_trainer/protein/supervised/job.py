@@ -25,7 +25,7 @@ from accel_trainer.protein.supervised.model import Predictor
 from accel_trainer.protein.supervised.partition import Partition, are_variants, partition_rows
 from accel_trainer.protein.supervised.settings import PredictorConfig, SupervisedConfig, TableConfig
 from accel_trainer.protein.supervised.targets import find_target_column, read_targets
-from accel_trainer.protein.supervised.training import ExampleCollator, Examples, PredictorTrainer
+from accel_trainer.protein.supervised.training import ExampleCollator, Examples, PredictorTrainer, SameTask
 from accel_trainer.protein.table_splits import PARTS
 from accel_trainer.protein.writing import delimiter_for, output_path, replacing
 from accel_trainer.runs.configuration import load_config
@@ -90,8 +90,11 @@ def train(argv: Sequence[str]) -> dict[str, Any]:
     config.optimizer.params.setdefault("lr", _FINE_TUNING_LR if is_fine_tuning else _NEW_WEIGHTS_LR)
     sets = {part: data.examples(part, model.encoding) for part in PARTS}
     collator = ExampleCollator(model.encoding, data.target)
+    guard = SameTask(data.target, sets["train"], sets["validation"])
     # Made first, so that a wrong setting or a locked folder is reported before the embeddings are computed.
-    trainer = PredictorTrainer(model, sets["train"], sets["validation"], config=config, collate_fn=collator)
+    trainer = PredictorTrainer(
+        model, sets["train"], sets["validation"], config=config, collate_fn=collator, callbacks=[guard]
+    )
     split = distributed.on_main(lambda: _report_split(data, sets, config.table.cache_dir))
     if frozen and not data.target.per_residue:
         _add_features(model, [sets["train"], sets["validation"]], config.table.cache_dir)
@@ -138,6 +141,15 @@ def _report_split(data: LabelledTable, sets: dict[str, Examples], cache_dir: str
     logger.info(
         "Predicting %r as %s from %s training rows", data.target.name, _task_of(data), f"{len(sets['train']):,}"
     )
+    if not data.target.classes and len(np.unique(np.concatenate(data.values))) <= 10:
+        logger.info("The target has few distinct values; if they are classes, set table.task=classes")
+    trained, everything = np.concatenate(sets["train"].values), np.concatenate(data.values)
+    classes = enumerate(data.target.classes)
+    if rare := [name for index, name in classes if np.mean(trained == index) < np.mean(everything == index) / 5]:
+        logger.warning(
+            "The split leaves few or no training rows of the class(es) %s; add rows, or change table.split or "
+            "table.split_identity", ", ".join(rare[:10]),
+        )  # fmt: skip
     for part, method in data.partition.methods.items():
         copies = count_near_copies(sets["train"].sequences, sets[part].sequences, cache_dir=cache_dir)
         report[part] = {"rows": len(sets[part]), "method": method, "near_copies": asdict(copies)}
@@ -203,7 +215,7 @@ def _print_results(outcome: dict[str, Any], baseline: str, export: Path) -> None
 
 def predict_table(arguments: Namespace) -> None:
     source = Path(arguments.table).expanduser()
-    destination = output_path(arguments.out, source, "_predictions.csv")
+    destination = output_path(arguments.out, source, "_predictions.csv", arguments.wild_type)
     delimiter_for(destination)
     model = Predictor.from_pretrained(arguments.model).to(distributed.device())
     stored = model.config["table"]

@@ -35,15 +35,28 @@ def prediction_columns(
     """The columns to add to a table. Labels of residues get a `-` at each gap of `sequences`, so that they line up."""
     name = f"predicted_{target.name}"
     if target.per_residue:
-        separator = "" if target.classes and all(len(label) == 1 for label in target.classes) else " "
-        texts: list[Cell] = []
-        for own, sequence in zip(predictions, sequences, strict=True):
-            labels = (target.classes[row.argmax()] if target.classes else f"{row[0]:.6g}" for row in own)
-            texts.append(separator.join([next(labels) if letter.isalpha() else "-" for letter in sequence]))
-        return {name: texts}
+        return _residue_columns(name, target.classes, predictions, sequences)
     if not target.classes:
         return {name: [float(own[0, 0]) for own in predictions]}
     columns: dict[str, list[Cell]] = {name: [target.classes[own[0].argmax()] for own in predictions]}
     for index, label in enumerate(target.classes):
         columns[f"probability_{label}"] = [float(own[0, index]) for own in predictions]
+    return columns
+
+
+def _residue_columns(
+    name: str, classes: list[str], predictions: Sequence[np.ndarray], sequences: Sequence[str]
+) -> dict[str, list[Cell]]:
+    gapped = []
+    for own, sequence in zip(predictions, sequences, strict=True):
+        gapped.append(np.full((len(sequence), own.shape[1]), np.nan))
+        gapped[-1][[letter.isalpha() for letter in sequence]] = own
+    if not classes:
+        return {name: [own[:, 0].tolist() for own in gapped]}
+    separator = "" if all(len(label) == 1 for label in classes) else " "
+    columns: dict[str, list[Cell]] = {
+        name: [separator.join("-" if np.isnan(row[0]) else classes[row.argmax()] for row in own) for own in gapped]
+    }
+    for index, label in enumerate(classes):
+        columns[f"probability_{label}"] = [own[:, index].round(3).tolist() for own in gapped]
     return columns

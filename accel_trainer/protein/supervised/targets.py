@@ -63,8 +63,12 @@ def read_targets(
     if task is None:
         is_numeric = sum(any(map(str.isdigit, label)) and _is_quantity(label) for label in present) > len(present) / 2
         is_coded = set(present) <= set("0123456789" if per_residue else "01")
+        is_coded |= tables.column_key(name) == "class" and all(map(str.isdecimal, present))
         task = "regression" if is_numeric and not is_coded else "classes"
 
+    if task == "classes" and not all(map(tables.is_number, present)):
+        missing -= {"None"} - {ignore}  # among names, as in Sec, Tat and None, it is a class
+        present = [label for row in labels for label in row if label not in missing]
     classes = _class_names(present, name) if task == "classes" else []
     indices = {label.casefold() if len(label) > 1 else label: number for number, label in enumerate(classes)}
     mark = None if classes else tables.decimal_mark(present, table.header.delimiter)
@@ -79,7 +83,7 @@ def read_targets(
         try:
             values.append(np.array([value_of(label) for label in row], np.float64))
             if np.isnan(values[-1]).all():
-                problems.setdefault(index, f"the column {name!r} has no value")
+                problems.setdefault(index, f"in the column {name!r}, {cells[index][:30]!r} marks a missing value")
         except ValueError as error:
             values.append(np.empty(0))
             problems[index] = f"in the column {name!r}, {error}"

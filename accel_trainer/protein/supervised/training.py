@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from accel_trainer.callbacks import Callback
+from accel_trainer.errors import ConfigError
 from accel_trainer.protein.cache import digest
 from accel_trainer.protein.encoders import Encoding
 from accel_trainer.protein.supervised.results import metrics
@@ -45,6 +47,28 @@ class ExampleCollator:
         else:
             inputs = {"proteins": self._encoding.batch([sample["sequence"] for sample in samples])}
         return {"inputs": inputs, "targets": torch.from_numpy(targets)}
+
+
+class SameTask(Callback):
+    """Refuses to resume a checkpoint whose head was trained on another target or on other rows."""
+
+    def __init__(self, target: Target, train: Examples, validation: Examples) -> None:
+        self._task = {
+            "target": [target.name, target.per_residue],
+            "classes": list(target.classes),
+            "training rows or labels": train.fingerprint,
+            "validation rows or labels": validation.fingerprint,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._task
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if changed := [name for name, value in self._task.items() if state[name] != value]:
+            raise ConfigError(
+                f"the run that would be resumed has other {', '.join(changed)}, so its model does not fit this table "
+                "and split; give a new run.dir, and no run.resume"
+            )
 
 
 class PredictorTrainer(Trainer):
