@@ -143,6 +143,14 @@ class Loop:
     def _log(self) -> None:
         self.training.engine.monitor.sync()
         self.training.engine.warn_of_unfrozen()
+        weightings = self.session.models.weightings.values()
+        # The start-up check may have said so already.
+        if self.session.gathers_within_micro_batches and not any(weighting.problem for weighting in weightings):
+            self.session.warn_once(
+                "gather_rows sees one micro-batch of each process at a time, so the loss compares fewer samples than "
+                "the batch holds. Remove data.micro_batch_size and data.micro_batch_tokens; to save memory, use "
+                "train.activation_checkpointing or more processes."
+            )
         if self.session.metrics.unlogged_steps == self.state.step:  # the first record; gradients now show what is used
             self.session.warn_once(*overrides.modules_outside(self.session.trainer, self.session.models.root))
         self.session.metrics.record(self.session.trainer.derive_metrics, self.training.data.metrics())

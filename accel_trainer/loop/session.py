@@ -119,6 +119,7 @@ class Session:
         self.is_dummy_batch = False
         self.keeps_outputs = False
         self.largest_micro_batch = 0
+        self.gathers_within_micro_batches = False
 
         self._warnings: set[str] = set()
 

@@ -244,6 +244,6 @@ class OptimizationEngine:
         return others
 
 
-def _unfreeze(parameters: list[torch.nn.Parameter]) -> None:
+def _unfreeze(parameters: Sequence[torch.Tensor]) -> None:
     for parameter in parameters:
         parameter.requires_grad_(True)

@@ -31,13 +31,17 @@ class _Unit:
         self.has_inner_units = any(hasattr(part, "unshard") for part in module.modules() if part is not module)
         self.number = len(_units)
         _units.append(ref(self))
+        # Not as a decorator, which would load the compiler whenever the package is imported.
+        self._before_forward = torch.compiler.disable(self._wait_unless_gathered)
 
     @property
     def is_gathered(self) -> bool:
         return all(group.is_unsharded for group in self.module._get_fsdp_state()._fsdp_param_groups)
 
-    @torch.compiler.disable
     def __call__(self, *_: Any) -> None:
+        self._before_forward()
+
+    def _wait_unless_gathered(self) -> None:
         if _touched is not None and not self.is_gathered:
             _wait_for(self.number)
 

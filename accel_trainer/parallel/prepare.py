@@ -13,7 +13,6 @@ from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.meta import adapter_modules
-from accel_trainer.parallel.activations import checkpoint_activations
 from accel_trainer.parallel.initialization import count_writes, initialize
 from accel_trainer.parallel.layers import find_layers, outermost
 from accel_trainer.parallel.layout import Layout
@@ -98,6 +97,9 @@ def _transform(module: nn.Module, config: TrainerConfig, plugin: Any) -> None:
     is_trained = any(parameter.requires_grad for parameter in module.parameters())
     if is_trained and (config.train.activation_checkpointing or getattr(plugin, "activation_checkpointing", False)):
         layers = outermost([] if plugin is None else launcher_layers(module, plugin)) or find_layers(module)
+        # Imported here, since it loads the compiler, which takes a second.
+        from accel_trainer.parallel.activations import checkpoint_activations
+
         checkpoint_activations(module, layers, getattr(plugin, "activation_checkpointing_offload", False))
 
 

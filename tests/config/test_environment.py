@@ -7,9 +7,10 @@ import torch
 from accel_trainer import Trainer
 
 IMPORT_EVERYTHING = """
-import os
+import os, sys
 before = dict(os.environ)
 from accel_trainer import *
+assert "torch._dynamo" not in sys.modules, "importing the Trainer loads the compiler, which is slow"
 from accel_trainer.protein import *
 from accel_trainer.tracking import *
 assert dict(os.environ) == before, os.environ.items() - before.items()

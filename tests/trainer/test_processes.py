@@ -113,5 +113,6 @@ def test_accelerate_reads_every_launcher_config():
         "gpu": ("NO", 1),
         "ddp": ("MULTI_GPU", 2),
         "fsdp2": ("FSDP", 2),
+        "hsdp": ("FSDP", 16),
         "multi_node": ("MULTI_GPU", 16),
     }
