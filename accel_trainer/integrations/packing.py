@@ -34,9 +34,13 @@ PositionRule = Callable[[np.ndarray, Callable[[], np.ndarray]], np.ndarray]
 
 def find_transformer(module: nn.Module) -> "Transformer | None":
     """None if no part of `module` comes from transformers."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    models = [] if base is None else [part for part in module.modules() if isinstance(part, base)]
+    models = _models_in(module)
     return Transformer(module, models[0]) if models else None
+
+
+def _models_in(module: nn.Module) -> list[nn.Module]:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return [] if base is None else [part for part in module.modules() if isinstance(part, base)]
 
 
 class Transformer:
@@ -53,6 +57,10 @@ class Transformer:
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         own = _positional_names(module)
         self.positional_names = own if own or not is_peft else _positional_names(self.model)
+
+    def callable_parts(self) -> list["Transformer"]:
+        """The module and each transformers model in it, such as the backbone under a language model's head."""
+        return [self, *(Transformer(part, part) for part in _models_in(self.module) if part is not self.module)]
 
     def takes(self, argument: str) -> bool:
         return self._takes_any or argument in self._named

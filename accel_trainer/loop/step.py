@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from accel_trainer.loop.session import Phase, Session
 from accel_trainer.loop.training import Training
 from accel_trainer.optimization.gradients import sum_over_global_batch
 from accel_trainer.optimization.losses import describe
+from accel_trainer.optimization.model import as_own_loss, named_like
 from accel_trainer.parallel.gathering import gather_rows
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host_and_device
@@ -31,6 +31,7 @@ def take_step(session: Session, training: Training) -> None:
     engine.begin_step(0 if training.limits.tokens is None else state.tokens_seen + _required(step_tokens(), session))
 
     updates_before = engine.updates_begun
+    packed_before = _packed_calls(session) if session.config.data.pack else None
     try:
         call_train_step(session, step, Phase.IN_STEP)
     except BaseException:
@@ -46,7 +47,9 @@ def take_step(session: Session, training: Training) -> None:
     state.samples_seen += samples
     state.tokens_seen += step_tokens()
     metrics.end_step(engine.end_step(data.just_ended_epoch), engine.learning_rates, len(engine.updaters) > 1)
-    metrics.throughput.add(samples, step.real_tokens, step.padded_tokens)
+    kept_padding = packed_before is not None and packed_before == _packed_calls(session)
+    padded_tokens = _tokens_despite_packing(session, step) if kept_padding else step.padded_tokens
+    metrics.throughput.add(samples, step.real_tokens, padded_tokens)
     session.tracking.progress("train", state.step, session.planned_steps)
 
 
@@ -74,6 +77,7 @@ def optimize(session: Session, loss_fn: Callable[[Any], Any], batches: Sequence[
         raise TrainingError("optimize belongs to a step; call it from train_step, and start with fit()")
     if not batches:
         raise TrainingError("optimize got no batches; pass the list that train_step received")
+    loss_fn = as_own_loss(loss_fn, session.models.by_name.values())
     if session.phase is Phase.DRY_RUN:
         session.training.engine.dry_run(loss_fn, batches, model)
         return
@@ -112,12 +116,38 @@ def gather_rows_of_batch(session: Session, tensor: torch.Tensor) -> tuple[torch.
 def _marking_dummies(session: Session, loss_fn: Callable[[Any], Any], dummies: set[int]) -> Callable[[Any], Any]:
     """`gather_rows` must leave out a dummy batch, which a process runs only so that collectives match."""
 
-    @wraps(loss_fn)
     def marked(batch: Any) -> Any:
         session.is_dummy_batch = id(batch) in dummies
         return loss_fn(batch)
 
-    return marked
+    return named_like(loss_fn, marked)
+
+
+def _packed_calls(session: Session) -> int:
+    return sum(model.packed_calls for model in session.models.by_name.values())
+
+
+def _tokens_despite_packing(session: Session, step: StepBatches) -> int:
+    """The tokens, with their padding, of a step in which data.pack was set but no call was packed."""
+    batches = (batch for batch, size in zip(step.batches, step.sizes, strict=True) if size)
+    padded = max(sum(map(_token_slots, batches)), step.real_tokens)
+    # A call of `self.model` that stays padded has given its own reason.
+    was_called = any(model.is_packed and model.was_called_in_step for model in session.models.by_name.values())
+    if padded > step.real_tokens and not was_called:
+        session.warn_once(
+            "data.pack=true has no effect, because the loss never calls self.model(...): its parts and unwrapped_model "
+            "run with their padding. Call self.model(...), or set data.pack=false and keep the padding small with "
+            "data.micro_batch_tokens."
+        )
+    return padded
+
+
+def _token_slots(batch: Any) -> int:
+    """From shapes alone, since the batch is on the device by now."""
+    if isinstance(batch, Mapping):
+        ids = [v for k, v in batch.items() if str(k).endswith("input_ids") and isinstance(v, torch.Tensor)]
+        return sum(each.numel() for each in ids) if ids else sum(map(_token_slots, batch.values()))
+    return sum(map(_token_slots, batch)) if isinstance(batch, list | tuple) else 0
 
 
 def _required(tokens: int, session: Session) -> int:

@@ -61,8 +61,7 @@ class Throughput:
     def take(self) -> dict[str, float]:
         """The figures since the last call. Every process calls this."""
         seconds, samples = time.perf_counter() - self._since, self.samples
-        padded_tokens = self.real_tokens if self._config.data.pack else self.padded_tokens
-        own = (self.real_tokens, padded_tokens, self.seconds_waited, memory_in_use(self._device))
+        own = (self.real_tokens, self.padded_tokens, self.seconds_waited, memory_in_use(self._device))
         real, padded, waited, memory = zip(*self._layout.all_gather(own), strict=True)
         self.restart()
         if not samples:
@@ -83,7 +82,7 @@ class Throughput:
     def _hint_at_padding(self, real: int, padded: int) -> None:
         self._total_real, self._total_padded = self._total_real + real, self._total_padded + padded
         share = 1 - self._total_real / self._total_padded
-        if share > _PADDING_WORTH_A_HINT and not self._has_hinted:
+        if share > _PADDING_WORTH_A_HINT and not self._has_hinted and not self._config.data.pack:
             self._has_hinted = True
             data = self._config.data
             is_grouped = data.batch_tokens or data.micro_batch_tokens

@@ -1,7 +1,8 @@
 """One of the Trainer's models, and the object that stands for it as `trainer.model`."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 from accelerate import Accelerator
@@ -24,6 +25,7 @@ class Model:
         self.strategy = Strategy(module, layout)
         self.parameters: list[nn.Parameter] = []  # known once prepared, since FSDP replaces them
         self.in_step = False  # outside a step, one process may call the model without the others
+        self.was_called_in_step = False  # as `trainer.model(...)`, and not only through its parts
         self._accelerator = accelerator
         self._forward: Callable[..., Any] = module
         self._call: Any = None
@@ -37,6 +39,19 @@ class Model:
     @property
     def is_packed(self) -> bool:
         return self._is_packed
+
+    @property
+    def packed_calls(self) -> int:
+        """How many calls have run without their padding."""
+        return 0 if self._call is None else self._call.packed_calls
+
+    @property
+    def watches_own_loss(self) -> bool:
+        return self._call is not None and self._call.watches_own_loss
+
+    def in_own_loss(self, batch: Any) -> AbstractContextManager[None]:
+        """Around a user's own loss function or `eval_step`, if `watches_own_loss`."""
+        return self._call.in_own_loss(batch)
 
     def use(self, prepared: Prepared) -> None:
         self.strategy, self._forward = prepared.strategy, prepared.forward
@@ -71,8 +86,10 @@ class Model:
             parameter.grad = None
 
     def _invoke(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.in_step and self.strategy.needs_forward:  # train_step calls the model outside `optimize`
-            return self.forward(partial(self._invoke, call, args, kwargs))
+        if self.in_step:
+            self.was_called_in_step = True
+            if self.strategy.needs_forward:  # train_step calls the model outside `optimize`
+                return self.forward(partial(self._invoke, call, args, kwargs))
         if not self._accelerator.native_amp:
             return call(*args, **kwargs)
         with self._accelerator.autocast():
@@ -118,6 +135,29 @@ class ModelView:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _module(self).__reduce_ex__(protocol)
+
+
+def as_own_loss(function: Callable[[Any], T], models: Iterable[Model]) -> Callable[[Any], T]:
+    """A user's function of a batch, in which packed rows stay apart however it calls the models."""
+    watching = [model for model in models if model.watches_own_loss]
+    if not watching:
+        return function
+
+    def watched(batch: Any) -> T:
+        with ExitStack() as stack:
+            for model in watching:
+                stack.enter_context(model.in_own_loss(batch))
+            return function(batch)
+
+    return named_like(function, watched)
+
+
+def named_like(function: Any, wrapper: Callable[[Any], T]) -> Callable[[Any], T]:
+    """How a loss is weighted is remembered under its name, which a partial or a callable object does not carry."""
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    wrapper.__name__ = type(function).__name__
+    return update_wrapper(wrapper, function, updated=())
 
 
 def loss_only_call(model: Any) -> Any:

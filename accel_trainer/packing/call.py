@@ -1,16 +1,21 @@
 """How the Trainer calls a model: as it is, without its padding, or keeping a collator's packed samples apart."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import DataError
 from accel_trainer.integrations.packing import BOUNDARY_ARGUMENTS, Transformer, class_name, find_transformer
 from accel_trainer.packing.batch import TokenBatch
-from accel_trainer.packing.comparison import DIFFERS, Verdicts, refusal
+from accel_trainer.packing.comparison import DIFFERS, Verdicts, loss_in, refusal
+from accel_trainer.packing.own_loss import OwnLossWatch, labels_in
+from accel_trainer.packing.parts import Redirect, redirected, without_redirects
 from accel_trainer.packing.passes import Loss, PackedPass, Separation
 from accel_trainer.packing.probe import choose_pass
 from accel_trainer.packing.protocol import SelfPacking, find_packable_parts
@@ -24,8 +29,15 @@ _SIGNS_OF_PACKED_ROWS = frozenset(("position_ids", *BOUNDARY_ARGUMENTS))
 class ModelCall:
     """Calls the model as it is."""
 
+    watches_own_loss = False  # whether `in_own_loss` does anything
+
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
+        self.packed_calls = 0  # those that ran without padding
+
+    def in_own_loss(self, batch: Any) -> AbstractContextManager[None]:
+        """Around a user's own loss function or `eval_step`, which may call the model's parts and read any output."""
+        return nullcontext()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's whole output, in the shape of the batch that was passed."""
@@ -50,7 +62,7 @@ def model_call(module: nn.Module, forward: Callable[..., Any], *, pack: bool, la
     if pack and (parts := find_packable_parts(module)):
         return _SelfPackingCall(SelfPacking(module, parts, Verdicts(module, layout)), forward)
     if (transformer := find_transformer(module)) is not None:
-        return _TransformerCall(transformer, forward, pack, Verdicts(module, layout))
+        return _WholeModelCall(transformer, forward, pack, Verdicts(module, layout))
     if pack:
         raise refusal(class_name(module), "it is not a transformers model and has no `without_padding` method")
     return ModelCall(forward)
@@ -62,9 +74,11 @@ class _SelfPackingCall(ModelCall):
         self._packing = packing
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.packed_calls += 1
         return self._packing.run(self._forward, args, kwargs, loss_only=False)
 
     def loss_only(self, /, **batch: Any) -> Any:
+        self.packed_calls += 1
         return self._packing.run(self._forward, (), batch, loss_only=True)
 
 
@@ -75,12 +89,13 @@ class _TransformerCall(ModelCall):
         self._passes: dict[frozenset[str], PackedPass | str] = {}  # by the names of a call's arguments
         self._said: set[str] = set()
         self._has_dropped_targets = False
+        self._watch: OwnLossWatch | None = None  # set while a user's own loss function runs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(args, kwargs, loss_only=False)
+        return without_redirects(self._run, args, kwargs, False)
 
     def loss_only(self, /, **batch: Any) -> Any:
-        return self._run((), batch, loss_only=True)
+        return without_redirects(self._run, (), batch, True)
 
     def as_counted(self, batch: Any) -> Any:
         dropped, self._has_dropped_targets = self._has_dropped_targets, False
@@ -96,12 +111,22 @@ class _TransformerCall(ModelCall):
         way = self._choose(batch)
         if batch is None or way is None:
             return self._forward(*args, **kwargs)
-        labels = self._reachable_labels(batch)
-        if way.separation is Separation.MODEL_AS_CALLED:
-            return self._forward(**{**arguments, **labels, **batch.moved_positions()})
-        if loss_only and way.loss is not Loss.MODEL and batch.has_token_labels():
-            return way.mean_loss(self._forward, batch)
-        return way.outputs(self._forward, batch)
+        if batch.restarts.any():
+            self._say_once(logging.INFO, _KEPT_APART.format(name=transformer.name))
+        labels = batch.reachable_labels()
+        is_repacked = way.separation is not Separation.MODEL_AS_CALLED
+        self.packed_calls += is_repacked
+        if not is_repacked:
+            output = self._forward(**{**arguments, **labels, **batch.moved_positions()})
+        elif loss_only and way.loss is not Loss.MODEL and batch.has_token_labels():
+            output = way.mean_loss(self._forward, batch)
+        else:
+            output = way.outputs(self._forward, batch)
+        if labels:
+            self._note_dropped_targets(batch, output)
+        if self._watch is not None and not loss_only:
+            self._watch.watch(batch, output, zeroes_padding=is_repacked)
+        return output
 
     def _choose(self, batch: TokenBatch | None) -> PackedPass | None:
         """None for a call that runs as it is."""
@@ -144,13 +169,11 @@ class _TransformerCall(ModelCall):
             raise refusal(self._transformer.name, way)
         return way
 
-    def _reachable_labels(self, batch: TokenBatch) -> Mapping[str, Tensor]:
-        labels = batch.reachable_labels()
-        if labels:
-            self._has_dropped_targets = True
-            source = "another sample of their row" if batch.restarts.any() else "padding"
-            self._say_once(logging.INFO, f"Targets that would be predicted from {source} are dropped from the loss.")
-        return labels
+    def _note_dropped_targets(self, batch: TokenBatch, output: Any) -> None:
+        self._has_dropped_targets = True
+        source = "another sample of their row" if batch.restarts.any() else "padding"
+        message = f"Targets that would be predicted from {source} are dropped from the model's loss."
+        self._say_once(logging.INFO, message)
 
     def _stay_padded(self, reason: str) -> PackedPass | None:
         if self._pack:
@@ -164,6 +187,66 @@ class _TransformerCall(ModelCall):
             logger.log(level, "%s", message)
 
 
+class _PartCall(_TransformerCall):
+    """A call that does not go through `self.model`. It stays as it is, unless a collator has packed its rows."""
+
+    def __init__(self, transformer: Transformer, verdicts: Verdicts, said: set[str]) -> None:
+        super().__init__(transformer, transformer.module, False, verdicts)
+        self._said = said
+        self.redirect = Redirect(transformer.module, self._redirected)
+
+    def _redirected(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._transformer.positional_names, args, strict=False)) | kwargs
+        has_signs = any(arguments.get(name) is not None for name in _SIGNS_OF_PACKED_ROWS)
+        if not has_signs or self._transformer.attends_beyond_row(arguments):  # `generate` passes a cache
+            return self.redirect.original(*args, **kwargs)
+        # The loss function may be compiled, and rows are read on the host.
+        run = torch.compiler.disable(self.__call__) if torch.compiler.is_compiling() else self
+        return run(*args, **kwargs)
+
+    def _note_dropped_targets(self, batch: TokenBatch, output: Any) -> None:
+        if loss_in(output) is not None:  # a backbone takes labels too, and ignores them
+            super()._note_dropped_targets(batch, output)
+
+
+class _WholeModelCall(_TransformerCall):
+    """`self.model(...)`. While a user's own loss function runs, it also serves the calls of the model's parts."""
+
+    watches_own_loss = True
+
+    def __init__(self, transformer: Transformer, forward: Callable[..., Any], pack: bool, verdicts: Verdicts) -> None:
+        super().__init__(transformer, forward, pack, verdicts)
+        self._parts: list[_PartCall] = []
+
+    @cached_property
+    def _own_loss_watch(self) -> OwnLossWatch:
+        return OwnLossWatch(self._transformer.shifts_labels)
+
+    @contextmanager
+    def in_own_loss(self, batch: Any) -> Iterator[None]:
+        if not self._parts:
+            self._parts = [_PartCall(each, self._verdicts, self._said) for each in self._transformer.callable_parts()]
+        outer, watch = self._watch, self._own_loss_watch
+        outer_labels, watch.labels = watch.labels, labels_in(batch)
+        self._set_watch(watch)
+        try:
+            with redirected([part.redirect for part in self._parts]):
+                yield
+        finally:
+            watch.labels = outer_labels
+            self._set_watch(outer)
+
+    def as_counted(self, batch: Any) -> Any:
+        for part in self._parts:
+            batch = part.as_counted(batch)
+        return super().as_counted(batch)
+
+    def _set_watch(self, watch: OwnLossWatch | None) -> None:
+        for call in (self, *self._parts):
+            call._watch = watch
+
+
+_KEPT_APART = "The collator packs several samples into a row. {name} runs with those samples kept apart."
 _NO_MASK = (
     "data.pack=true, but the batches have padding and no attention_mask, so the padding is computed like any token; "
     "have the collator return an attention_mask."
