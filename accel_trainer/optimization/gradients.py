@@ -10,7 +10,15 @@ from accelerate import Accelerator
 
 from accel_trainer.errors import TrainingError
 from accel_trainer.means import Scalar, on_device
-from accel_trainer.optimization.losses import Weighted, as_mapping, as_scalar, describe, training_loss, weighted_scalars
+from accel_trainer.optimization.losses import (
+    Weighted,
+    added_to_total,
+    as_mapping,
+    as_scalar,
+    describe,
+    training_loss,
+    weighted_scalars,
+)
 from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.weight_check import Verdict, WatchedStep
 from accel_trainer.optimization.weighting import LossWeighting
@@ -45,22 +53,25 @@ class GradientAccumulator:
         unit: Any = None
         for number, (batch, size) in enumerate(zip(batches, sizes, strict=True), start=1):
             with model.strategy.no_sync() if number < len(batches) else nullcontext():
-                loss, weight, scalars = self._forward(loss_fn, batch, size, verdict, watched)
+                loss, weight, extra, scalars = self._forward(loss_fn, batch, size, verdict, watched)
                 measured += scalars
                 if is_whole_batch and not isinstance(weight, torch.Tensor) and weight > 0:
                     (loss if scaler is None else scaler.scale(loss)).backward()
                     self._weighting.end_step(verdict, watched, is_cut=False)
                     return Accumulated(measured, loss.detach(), None)
-                with without_gradient_at_weight_0(loss, weight):
+                with without_gradient_at_weight_0(loss, weight if extra is None else weight + extra):
                     weight = on_device(weight, self._device).float()
+                    factor = weight if extra is None else weight + extra
                     if unit is None:
                         unit = self._unit(weight * len(batches)) if is_whole_batch or scaler is not None else 1.0
-                    weighted = loss * (weight / unit)
+                    weighted = loss * (factor / unit)
                     (weighted if scaler is None else scaler.scale(weighted)).backward()
-            sums.append(torch.stack([torch.where(weight != 0, loss.detach().float() * weight, 0), weight]))
+            sums.append(torch.stack([torch.where(factor != 0, loss.detach().float() * factor, 0), weight]))
         model.strategy.check_gradients_averaged()
         self._weighting.end_step(verdict, watched, is_cut=not is_whole_batch)
         loss_sum, weight_sum = self._layout.all_reduce_sum(torch.stack(sums).sum(0))
+        if at_count_0 := verdict.weight_at_count_0(verdict.floor):  # the loss's own guard, for the whole batch
+            weight_sum = torch.where(weight_sum > 0, weight_sum, at_count_0)
         has_weight = weight_sum > 0
         # DDP and FSDP have divided the gradients by the number of processes.
         to_mean = torch.where(has_weight, unit * processes / weight_sum, 0)
@@ -73,13 +84,14 @@ class GradientAccumulator:
 
     def _forward(
         self, loss_fn: LossFunction, batch: Any, size: int, verdict: Verdict, watched: WatchedStep | None
-    ) -> tuple[torch.Tensor, Scalar, list[Weighted]]:
+    ) -> tuple[torch.Tensor, Scalar, Scalar | None, list[Weighted]]:
         output: dict[str, Any] = {}
         weight: Scalar = 0
+        extra: Scalar | None = None
 
         def loss_only() -> torch.Tensor:  # DDP looks for unused parameters behind whatever is returned
-            nonlocal output, weight
-            output, weight = self._weighting.call(loss_fn, batch, size, verdict, watched)
+            nonlocal output, weight, extra
+            output, weight, extra = self._weighting.call(loss_fn, batch, size, verdict, watched)
             return training_loss(output)
 
         loss = self._model.forward(loss_only)
@@ -88,7 +100,10 @@ class GradientAccumulator:
         weight = weight if size else 0
         del output["loss"]
         (plain, _), *means = weighted_scalars(output, weight, size)[0]
-        return loss, weight, [({"loss": loss.detach(), **plain}, weight), *means]
+        if extra is not None:
+            extra = extra.to(self._device) if isinstance(extra, torch.Tensor) else extra
+            means += added_to_total(loss.detach(), extra)
+        return loss, weight, extra, [({"loss": loss.detach(), **plain}, weight), *means]
 
     def _unit(self, guess: torch.Tensor) -> torch.Tensor:
         """About one process's weight, the same on all. Dividing by it keeps fp16 gradients at their usual size."""

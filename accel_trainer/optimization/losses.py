@@ -66,6 +66,11 @@ def weighted_scalars(output: Mapping[str, Any], weight: Scalar, samples: int) ->
     return weighted, others
 
 
+def added_to_total(loss: Scalar, weight: Scalar) -> list[Weighted]:
+    """Adds `loss * weight` to the numerator of the loss's mean, and nothing to its denominator."""
+    return [({"loss": loss}, weight), ({"loss": 0.0}, -weight)]
+
+
 def call_model(model: Any, batch: Any) -> Any:
     """What the default `compute_loss` and `eval_step` do with a batch."""
     if not isinstance(batch, Mapping):

@@ -9,6 +9,7 @@ from accel_trainer.optimization.weight_findings import (
     MEASURED,
     SEVERAL,
     TOLERANCE,
+    UNCOUNTED,
     LeadingTerm,
     Observation,
     choose_leading_term,
@@ -40,7 +41,15 @@ class Verdict:
     error: float | None = None  # of the gradient, if it was measured
     steps_watched: int = 0
     is_measured: bool = False
+    is_stated: bool = False  # the weight is returned with the loss
+    floor: float = 0  # see `Observation`, for this and the next
+    divides_by_read: bool = False
+    began_empty: bool = False  # no process's first micro-batch had a loss, so each finds the leading term by itself
     proposals: list[Rule | None] = field(default_factory=list)  # the different rules that the watched batches gave
+
+    def weight_at_count_0(self, floor: float) -> float:
+        """What a loss such as `total / count.clamp(min=1)` is multiplied by, to get `total` back if `count` is 0."""
+        return 0 if self.leading is None else float(self.leading.scale(floor))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -65,6 +74,7 @@ class WatchedStep:
         self.verdict, self._gather, self._measurement = verdict, gather, measurement
         self._seen: list[tuple[Observation, float]] = []
         self._has_begun = False
+        self.floor: float = 0  # of the latest micro-batch
         if measurement is not None:
             verdict.is_measured = True
             if measurement.better_rule is not None:
@@ -73,10 +83,18 @@ class WatchedStep:
     def add(self, seen: Observation) -> float:
         """The weight of a micro-batch. At the first, the processes agree on the term that gives it."""
         verdict = self.verdict
-        if not self._has_begun and verdict.leading is None and verdict.rule is None:
-            verdict.leading = choose_leading_term([each for each in self._gather(seen) if each.samples])
+        if not (self._has_begun or verdict.began_empty) and verdict.leading is None and verdict.rule is None:
+            everyone = [each for each in self._gather(seen) if each.samples]
+            verdict.leading = choose_leading_term(everyone)
+            verdict.began_empty = bool(everyone) and all(each.is_empty for each in everyone)
+        elif verdict.began_empty and verdict.leading is None and (own := choose_leading_term([seen])):
+            verdict.leading = LeadingTerm(own.name, own.is_by_row)  # not scaled, so that all processes count alike
         self._has_begun = True
-        weight = seen.guess if verdict.leading is None else verdict.leading.weight_of(seen)
+        if verdict.leading is not None:
+            weight = verdict.leading.weight_of(seen)
+        else:
+            weight = 0 if verdict.began_empty and seen.is_empty else seen.guess
+        self.floor = seen.floor
         if seen.samples:
             self._seen.append((seen, weight))
         return weight
@@ -87,7 +105,12 @@ class WatchedStep:
         watched = [(seen, weight) for seen, weight in everyone if not seen.has_own_weight]
         observations, weights = [seen for seen, _ in watched], [weight for _, weight in watched]
         verdict.steps_watched += 1
+        verdict.is_stated = len(watched) < len(everyone)
         verdict.was_cut = is_cut
+        if verdict.began_empty:
+            verdict.leading = next(filter(None, self._gather(verdict.leading)), None)
+            verdict.began_empty = False
+        self._note_guards(observations)
         if is_cut and (verdict.leading is not None or verdict.rule is None):
             self._look_for_problem(observations, weights)
 
@@ -101,9 +124,16 @@ class WatchedStep:
     def finish_at_once(self) -> None:
         """For an evaluation. One micro-batch cannot confirm a rule that is not certain, so then each call is traced."""
         observations = [seen for own in self._gather(self._seen) for seen, _ in own if not seen.has_own_weight]
+        self._note_guards(observations)
+        if self.verdict.began_empty and self.verdict.leading is None and all(seen.is_empty for seen in observations):
+            return
         if not self._collect_proposals(observations) and not any(seen.is_compiled for seen in observations):
             self.verdict.proposals = []
         self._settle(observations, [], is_cut=False)
+
+    def _note_guards(self, observations: Sequence[Observation]) -> None:
+        self.verdict.floor = max([self.verdict.floor, *(seen.floor for seen in observations)])
+        self.verdict.divides_by_read |= any(seen.divides_by_read for seen in observations)
 
     def _collect_proposals(self, observations: Sequence[Observation]) -> bool:
         """Says whether the operations themselves have shown the rule."""
@@ -121,7 +151,7 @@ class WatchedStep:
         if measured is not None and measured.error > measured.tolerance:
             verdict.problem, verdict.error = cause or MEASURED, measured.error
         elif verdict.is_measured:  # its few rows may have had equal counts, but any other cause would have shown
-            if cause == SEVERAL and estimate > _ROUGH_ERROR:
+            if cause in (SEVERAL, UNCOUNTED) and estimate > _ROUGH_ERROR:
                 verdict.problem = verdict.problem or cause
         elif estimate > TOLERANCE:
             verdict.problem = verdict.problem or cause

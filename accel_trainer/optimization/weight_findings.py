@@ -17,6 +17,7 @@ from accel_trainer.optimization.weight_tracing import FIRST_POSITION, LossTracer
 TOLERANCE = 1e-3  # a smaller relative error of the gradient is no finding
 
 SUM, SEVERAL, NONLINEAR, PAIRS, COMPILED, MEASURED = "sum", "several", "nonlinear", "pairs", "compiled", "measured"
+UNCOUNTED = "uncounted"
 _AVOID_THE_CUT = "or run the batch uncut, on one process without micro-batches"
 PROBLEMS = {
     SUM: "it is a sum and not a mean, so its gradient shrinks with the number of parts. Return the mean instead, for "
@@ -25,8 +26,11 @@ PROBLEMS = {
     f"its count over the whole batch, which Trainer.global_sum gives (see docs/losses.md), {_AVOID_THE_CUT}",
     NONLINEAR: "it is a nonlinear function of sums over the batch, such as a square root or a ratio. Compute it for "
     f"each sample and take the mean of those, {_AVOID_THE_CUT}",
-    PAIRS: "it compares samples with each other, and sees only those of one micro-batch. Remove the micro-batch limit, "
-    "and on several processes collect the other samples with Trainer.gather_rows",
+    PAIRS: "it compares samples with each other or uses a statistic of the batch, and sees only the samples of one "
+    "micro-batch. Remove the micro-batch limit, and on several processes collect the other samples with "
+    "Trainer.gather_rows",
+    UNCOUNTED: "it is divided by a count that is 0 in some micro-batches where its sum is not, so those are left out. "
+    f"Divide by the count over the whole batch, which Trainer.global_sum gives (see docs/losses.md), {_AVOID_THE_CUT}",
     COMPILED: "it is a mean over a count that is made inside compiled code. Return that count from the model as "
     "'weight', or set compile=false",
     MEASURED: "no weight makes its parts add up to the whole; the samples may affect each other. If it is a mean over "
@@ -58,6 +62,9 @@ class Observation:
     terms: tuple[SeenTerm, ...] = ()
     has_own_weight: bool = False
     is_compiled: bool = False
+    is_empty: bool = False  # the loss stands for no loss, as `logits.sum() * 0` does
+    floor: float = 0  # what all of the loss is divided by when its count is 0; 0 if there is no such number
+    divides_by_read: bool = False  # by a count that Python has read
 
     def term(self, name: str) -> SeenTerm | None:
         return next((term for term in self.terms if term.name == name and term.kind is Kind.MEAN), None)
@@ -83,7 +90,7 @@ class LeadingTerm:
 
     def count_in(self, seen: Observation) -> float | None:
         if (term := seen.term(self.name)) is None:
-            return 0 if seen.terms and not any(term.size for term in seen.terms) else None  # as in `logits.sum() * 0`
+            return 0 if seen.is_empty or (seen.terms and not any(term.size for term in seen.terms)) else None
         return seen.samples if self.is_by_row and term.is_by_row else term.count
 
     def weight_of(self, seen: Observation) -> float:
@@ -92,10 +99,12 @@ class LeadingTerm:
 
     def weight_in(self, terms: Sequence[Term]) -> Scalar | None:
         """Like `weight_of`, but without reading from the device."""
+        if terms and _are_times_0(terms):
+            return 0
         for name, term in _named(terms):
             if name == self.name and term.kind is Kind.MEAN:
                 return self.scale(term.count())
-        return 0 if terms and all(type(term.scale) is float and not term.scale for term in terms) else None
+        return None
 
     def rule_for(self, seen: Observation) -> Rule | None:
         if (term := seen.term(self.name)) is None:
@@ -106,6 +115,8 @@ class LeadingTerm:
 def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: Scalar, is_packed: bool) -> Observation:
     """Bring what the tracer saw to the host. `guessed` is the weight by the rule `guess`."""
     terms = tracer.terms_of(loss)
+    if _are_times_0(terms) and isinstance(loss, torch.Tensor) and loss.numel() == 1 and not loss.item():
+        return Observation(samples, float(guessed), is_compiled=tracer.saw_compiled_loss, is_empty=True)
     seen = []
     for name, term in _named(terms):
         if Origin.BATCH | Origin.PARAMETERS not in term.origin:
@@ -127,7 +138,15 @@ def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: S
         by_number = term.shape is None and not term.divisors and not tracer.numbers_read
         size = size if math.isfinite(size) else 0
         seen.append(SeenTerm(name, kind, count, size, is_by_row, compares, rule, is_certain, by_number))
-    return Observation(samples, float(guessed), tuple(seen), is_compiled=tracer.saw_compiled_loss)
+    floors = {term.floor for term in terms}
+    return Observation(
+        samples,
+        float(guessed),
+        tuple(seen),
+        is_compiled=tracer.saw_compiled_loss,
+        floor=floors.pop() if len(floors) == 1 else 0,
+        divides_by_read=tracer.divides_by_read,
+    )
 
 
 def choose_leading_term(observations: Sequence[Observation]) -> LeadingTerm | None:
@@ -139,6 +158,8 @@ def choose_leading_term(observations: Sequence[Observation]) -> LeadingTerm | No
             continue
         large = [term for term in means if term.size >= total / 10] or means
         term = max(large, key=lambda term: ((seen.samples if term.is_by_row else term.count) == seen.guess, term.size))
+        # A loop over the rows or over chunks gives equal terms, of which only the first is in every micro-batch.
+        term = next(each for each in means if _are_alike(each, term))
         is_by_row = all(same.is_by_row for other in observations if (same := other.term(term.name)) is not None)
         count = seen.samples if is_by_row else term.count
         if not (count and seen.guess and float(count).is_integer()):
@@ -158,7 +179,8 @@ def estimate_error(observations: Sequence[Observation], weights: Sequence[float]
     for name in dict.fromkeys(term.name for seen in observations for term in seen.terms):
         parts = [(seen, term) for seen in observations for term in seen.terms if term.name == name]
         kinds, share = {term.kind for _, term in parts}, sum(term.size for _, term in parts) / (total or 1)
-        if all(term.compares_samples for _, term in parts):
+        several = [(seen, term) for seen, term in parts if seen.samples > 1] or parts
+        if all(term.compares_samples for _, term in several):
             errors[PAIRS] += (share or 1) / 2  # with one sample in a part, such a loss is 0
         elif kinds == {Kind.NONLINEAR}:
             errors[NONLINEAR] += share / 2
@@ -168,6 +190,7 @@ def estimate_error(observations: Sequence[Observation], weights: Sequence[float]
             by_row = all(term.is_by_row for _, term in parts)
             counts = [seen.samples if by_row else term.count for seen, term in parts]
             errors[SEVERAL] += share * distance(counts, weights)
+            errors[UNCOUNTED] += sum(term.size for seen, term in parts if not (term.count or seen.floor)) / (total or 1)
     return (max(errors, key=errors.__getitem__), sum(errors.values())) if any(errors.values()) else (None, 0.0)
 
 
@@ -195,6 +218,17 @@ def _named(terms: Iterable[Term]) -> Iterable[tuple[str, Term]]:
         yield f"{term.operation} {seen[term.operation]}", term
 
 
+def _are_times_0(terms: Iterable[Term]) -> bool:
+    return all(type(term.scale) is float and not term.scale and term.operation in ("sum", "mean") for term in terms)
+
+
+def _are_alike(first: SeenTerm, second: SeenTerm) -> bool:
+    def key(term: SeenTerm) -> tuple[Any, ...]:
+        return term.name.partition(" ")[0], term.count, term.is_by_row, term.rule
+
+    return first is second or key(first) == key(second)
+
+
 def _is_scaled_sum(parts: list[tuple[Observation, SeenTerm]]) -> bool:
     """As in `errors.sum() / 1000`: the divisor is the same in all parts, and does not follow their sizes."""
     if len(parts) < 2 or not all(term.is_divided_by_number and term.count == parts[0][1].count for _, term in parts):
@@ -214,7 +248,9 @@ def _rule_for(term: Term, count: float, tracer: LossTracer) -> tuple[Rule | None
     if not term.divisors:
         if term.origin & Origin.SELECTED or (term.shape is None and tracer.numbers_read):
             return None, False
-        if term.shape is None and count % samples == 0:  # `total / len(batch)`, or `total / labels.numel()`
+        if term.shape is None and count != samples and not tracer.saw_compiled_loss:
+            return None, False  # `labels.numel()` and a sum of lengths look alike until a batch has padding
+        if term.shape is None and count % samples == 0:  # `total / len(batch)`
             return replace(SAMPLES, factor=count // samples), False
         for size in (count, *(term.shape or ())[:1]):
             for path, tensor in reversed(tensors.items()):

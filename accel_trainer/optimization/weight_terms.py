@@ -29,7 +29,7 @@ class Origin(IntFlag):
     BATCH = auto()  # from the batch
     PARAMETERS = auto()  # differentiably, from the model's parameters
     SELECTED = auto()  # its length depends on the data, as after indexing with a mask
-    PAIRS = auto()  # from a matrix that compares each sample with the others
+    PAIRS = auto()  # from an operation that mixes samples, such as a matrix that compares each with the others
     AVERAGED = auto()  # already divided by something that may be the size of the batch
     SAMPLE_MEAN = auto()  # already averaged over the samples, as by `mean(0)`
     MASKED = auto()  # by an operation that can write the ignored label
@@ -58,6 +58,7 @@ class Term:
     divisors: tuple["Divisor", ...] = ()  # the part that comes from tensors
     shape: tuple[int, ...] | None = None  # of what was reduced, if all of its elements count
     view: BatchView | None = None  # what was reduced, if that is a part of the batch
+    floor: float = 0  # what it is divided by when its count is 0, as by `count.clamp(min=1)`; 0 if unguarded
     resolve: Callable[[], tuple["Term", ...]] | None = None  # for the result of compiled code: finds its real terms
 
     def count(self) -> Scalar:
@@ -75,6 +76,7 @@ class Divisor:
     ignored: float | None = None
     class_weights: Tensor | None = None
     targets: tuple[int, ...] | None = None  # the shape of a cross-entropy's targets
+    floor: float = 0
 
 
 Describe = Callable[[Any], tuple[Origin, BatchView | None]]
@@ -102,6 +104,7 @@ _OF_ROWS = {
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
 }
+INNER_PRODUCTS = {"matmul", "dot", "vdot", "inner", "einsum", "tensordot"}  # sums, if they give a single number
 REDUCTIONS = {"mean", "nanmean", "sum", "nansum", "count_nonzero", "ctc_loss", *_WITH_TARGETS, *_OF_ELEMENTS, *_OF_ROWS}
 
 
@@ -146,14 +149,19 @@ def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: O
         shape = shape[:-1]
     elif reduction == "batchmean":
         shape = shape[:1]
-    elif name in ("mse_loss", "l1_loss", "huber_loss") and kwargs.get("weight") is not None:
-        return term
+    elif name in ("mse_loss", "l1_loss") and (weights := kwargs.get("weight")) is not None:
+        divisor = Divisor(lambda: weights.detach().sum(), describe(weights)[0] | Origin.BATCH, describe(weights)[1])
+        return replace(term, kind=Kind.MEAN, divisors=(divisor,))
     return replace(term, kind=Kind.MEAN, number=math.prod(shape), shape=shape)
 
 
 def scaled(terms: tuple[Term, ...], factor: Scalar) -> tuple[Term, ...]:
     factor = factor.detach() if isinstance(factor, Tensor) else factor
     return tuple(replace(term, scale=term.scale * factor) for term in terms)
+
+
+def with_floor(terms: tuple[Term, ...], floor: float) -> tuple[Term, ...]:
+    return tuple(replace(term, floor=floor) for term in terms)
 
 
 def divided_by_number(terms: tuple[Term, ...], number: float, samples: int | None) -> tuple[Term, ...]:
@@ -164,7 +172,7 @@ def divided_by_number(terms: tuple[Term, ...], number: float, samples: int | Non
     for term in terms:
         term = replace(term, scale=term.scale / number)
         if term.kind is Kind.SUM or term.operation in ("sum", "nansum"):
-            term = replace(term, kind=Kind.MEAN, number=term.number * abs(number))
+            term = replace(term, kind=Kind.MEAN, number=term.number * abs(number), floor=term.floor * abs(number))
         divided.append(term)
     return over_samples(tuple(divided), samples) if samples and number == samples else tuple(divided)
 
@@ -193,6 +201,7 @@ def divided_by_count(terms: tuple[Term, ...], divisor: Divisor, value: Tensor) -
             kind=Kind.MEAN if term.kind is Kind.SUM else term.kind,
             divisors=(*term.divisors, divisor),
             shape=None,
+            floor=divisor.floor if term.kind is Kind.SUM else 0,
         )
         for term in scaled(terms, torch.reciprocal(value.detach().float()))
     )

@@ -3,8 +3,9 @@
 A `TorchFunctionMode` sees each torch call with its arguments. It changes no result, and works without gradients too.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -15,8 +16,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from accel_trainer.optimization.extra_passes import leaving_no_trace
+from accel_trainer.optimization.weight_mixing import RowMixing
+from accel_trainer.optimization.weight_mixing import words as _words
 from accel_trainer.optimization.weight_rules import IGNORED_LABEL, tensors_of
 from accel_trainer.optimization.weight_terms import (
+    INNER_PRODUCTS,
     REDUCTIONS,
     BatchView,
     Divisor,
@@ -28,14 +32,10 @@ from accel_trainer.optimization.weight_terms import (
     over_samples,
     reduction_term,
     scaled,
+    with_floor,
 )
 
 FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that padding is not taken for one of them
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
 
 # Names of torch's functions, without their leading and trailing underscores.
 _CASTS = _words("to float double half bfloat16 long int bool type type_as contiguous clone detach cpu cuda as_tensor")
@@ -46,7 +46,8 @@ _DIVISIONS = _words("div truediv itruediv idiv divide true_divide")
 _NONLINEAR = _words("sqrt rsqrt log log2 log10 log1p exp pow square reciprocal rtruediv rdiv sigmoid tanh")
 _SELECTING = _words("masked_select nonzero argwhere unique")
 _PAIRING = _words("matmul mm einsum cdist linear inner cosine_similarity")
-_READS = _words("item int float index tolist")
+_READS = _words("item int float index tolist numpy array")
+_COMPARISONS = _words("gt ge lt le eq ne")
 _SHAPE_ONLY = _words("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor")
 # Without gradients these take a fused path, which any mode turns off, and which rounds differently.
 _HAVE_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -59,13 +60,19 @@ class _Number:
     terms: tuple[Term, ...]
     unguarded: Tensor | None = None  # for `count.clamp(min=1)` and `count + 1e-8`, the count
     is_stack: bool = False
+    floor: float = 0  # its value if that count is 0
+    inverse: tuple[float, Tensor] | None = None  # for `1 / count`, the 1 and the count
 
 
 class LossTracer(TorchFunctionMode):
-    """With `thorough`, it also follows where each tensor comes from, which makes a call several times as slow."""
+    """With `thorough`, it also follows where each tensor comes from, which makes a call several times as slow.
 
-    def __init__(self, batch: Any, samples: int, thorough: bool = True) -> None:
+    `divides_by_read` says that earlier calls divided by a count that Python had read, as by `count.item()`.
+    """
+
+    def __init__(self, batch: Any, samples: int, thorough: bool = True, divides_by_read: bool = False) -> None:
         super().__init__()
+        self.divides_by_read = divides_by_read
         self.samples, self._thorough = max(samples, 1), thorough
         # A loop over the samples is recognized by its division by their number. Its rule then needs no tracing.
         self._loop_length = self.samples if thorough else None
@@ -74,8 +81,13 @@ class LossTracer(TorchFunctionMode):
         self._numbers: dict[int, tuple[Tensor, _Number]] = {}  # by id; holding the tensor keeps its id from reuse
         self._divided: dict[int, tuple[Tensor, Divisor]] = {}  # as by `losses / mask.sum()`, and not yet summed
         self._count_may_be_0 = False  # Python has read a count as 0, or compared one, as in `max(count, 1)`
+        self._small_count: tuple[Tensor, Any] | None = (
+            None  # the latest that may be 0 or 1, and what it was compared with
+        )
+        self._counts_read: list[float] = []
         self._origins, self._views = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
         self.batch_tensors = list(tensors_of(batch, samples))
+        self._mixing = RowMixing([tensor for _, tensor in self.batch_tensors], samples)
         for path, tensor in self.batch_tensors:
             self._origins[tensor] = Origin.BATCH
             if path is not None and tensor.layout == torch.strided and not tensor.is_nested:
@@ -101,6 +113,7 @@ class LossTracer(TorchFunctionMode):
         """Let go of the model's outputs now, without waiting for the garbage collector."""
         self._numbers.clear()
         self._divided.clear()
+        self._small_count = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -123,8 +136,8 @@ class LossTracer(TorchFunctionMode):
     # Where each tensor comes from.
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if name in _READS and isinstance(result, Real) and self._origin(args[0]) & Origin.BATCH:
-            self.numbers_read.add(float(result))
+        if name in _READS and not isinstance(result, Tensor) and self._origin(args[0]) & Origin.BATCH:
+            self.numbers_read.add(float(result) if isinstance(result, Real) else math.nan)  # NaN for a whole list
         outputs = [args[0]] if name == "setitem" else list(_tensors([result]))
         if not outputs or name in _SHAPE_ONLY:
             return
@@ -159,6 +172,9 @@ class LossTracer(TorchFunctionMode):
         if name in _PAIRING and output.shape == (self.samples, self.samples):
             from_batch = [each for each in origins if each & Origin.BATCH and each & Origin.PARAMETERS]
             origin |= Origin.PAIRS if len(from_batch) > 1 else Origin.NONE
+        learned = sum(Origin.PARAMETERS in each for each in origins)
+        with suppress(RuntimeError):  # such as a tensor without storage
+            origin |= Origin.PAIRS if self._mixing.mixes(name, args, kwargs, inputs, output, learned) else Origin.NONE
         if name in ("diag", "diagonal", "trace"):
             origin &= ~Origin.PAIRS
         if output.ndim and len(args) + len(kwargs) > 1 and self._averages(name, args, kwargs):
@@ -229,21 +245,32 @@ class LossTracer(TorchFunctionMode):
             return
         elif any(id(each) in self._numbers for each in args):
             number = self._arithmetic(name, args, kwargs, result, origin)
+        elif name in INNER_PRODUCTS and result.ndim == 0:
+            terms: tuple[Term, ...] = (Term("sum", Kind.SUM, result.detach().clone(), origin & ~Origin.SELECTED),)
+            for divisor in [self._divided[id(each)][1] for each in _tensors(args) if id(each) in self._divided]:
+                terms = (replace(terms[0], kind=Kind.MEAN, divisors=(*terms[0].divisors, divisor)),)
+            number = _Number(terms)
         elif name in REDUCTIONS and result.ndim == 0 and isinstance(args[0], Tensor) and not args[0].is_nested:
             term = reduction_term(name, args, kwargs, result.detach().clone(), origin, self._describe)
             if name in ("sum", "mean") and id(args[0]) in self._divided:
-                term = replace(term, kind=Kind.MEAN, divisors=(self._divided[id(args[0])][1],), shape=None)
+                divisor = self._divided[id(args[0])][1]
+                term = replace(term, kind=Kind.MEAN, divisors=(divisor,), shape=None, floor=divisor.floor)
             number = _Number((term,))
         if number is not None:
             self._numbers[id(result)] = result, number
 
     def _note_use_of_count(self, name: str, args: Any, result: Any) -> None:
         if not isinstance(result, Tensor):
-            self._count_may_be_0 |= name == "bool" or (name in _READS and result == 0)
+            self._count_may_be_0 |= name == "bool" or (isinstance(result, Real) and result == 0)
+            if name in _READS and isinstance(result, Real):
+                self._counts_read.append(float(result))
+                self._small_count = (args[0], None) if result in (0, 1) else self._small_count
         elif result.ndim and id(args[-1]) in self._numbers:
             is_learned = args[-1].requires_grad or self._origin(args[-1]) & Origin.PARAMETERS
             if name in _DIVISIONS and id(args[0]) not in self._numbers and not is_learned:
                 self._divided[id(result)] = result, self._divisor(args[-1])
+            elif name in _PRODUCTS and not is_learned and (inverse := self._numbers[id(args[-1])][1].inverse):
+                self._divided[id(result)] = result, self._divisor(inverse[1])
         elif result.ndim and (name in _KEEPS_ONE_NUMBER - {"mean"} or name in _PRODUCTS or name == "neg"):
             self._divided[id(result)] = result, self._divided.get(id(args[0]), self._divided.get(id(args[-1])))[1]  # type: ignore[index]
 
@@ -271,19 +298,37 @@ class LossTracer(TorchFunctionMode):
                 if isinstance(other, Tensor) and not self._terms(other) and self._origin(other) & Origin.PARAMETERS:
                     terms += (Term(name, Kind.UNKNOWN, other.detach().clone(), self._origin(other)),)
             is_guard = isinstance(second, float) and abs(second) <= 1e-3 and result is not first
-            return _Number(terms, self._unguarded(first) if is_guard else None)
+            other = second if left else first
+            if not (left and right) and (isinstance(other, Tensor) or other):
+                terms = with_floor(terms, 0)  # the loss is no longer only a sum over a count
+            return _Number(terms, self._unguarded(first), floor=abs(second)) if is_guard else _Number(terms)
+        if name in _COMPARISONS and left and isinstance(second, Real) and 0 <= float(second) <= 1:
+            self._small_count = first, second
+        if left and name in ("reciprocal", "rtruediv", "rdiv") and not isinstance(second, Tensor):
+            return _Number(opaque(Kind.NONLINEAR), inverse=(1 if second is None else second, first))
         if name in ("neg", "negative"):
             return _Number(left)
         if name in _PRODUCTS:
+            for total, factor in ((first, second), (second, first)):
+                inverse = self._numbers[id(factor)][1].inverse if id(factor) in self._numbers else None
+                if inverse is not None and self._terms(total):  # `total * (1 / count)`
+                    quotient = self._arithmetic("div", (total, inverse[1]), {}, result, origin)
+                    return _Number(scaled(quotient.terms, inverse[0]))
+                if type(factor) is float and self._terms(total) and self._terms(total)[0].kind is Kind.SUM:
+                    for count in (each for each in self._counts_read if each > 1 and factor == 1 / each):
+                        return self._arithmetic("div", (total, count), {}, result, origin)
             if left and right:
                 return _Number(opaque(Kind.NONLINEAR if self._are_learned(first, second) else Kind.UNKNOWN))
             return _Number(scaled(left, second) if left else scaled(right, first))
         if name in _DIVISIONS and left:
             if not isinstance(second, Tensor) and second == 1 and self._count_may_be_0 and left[0].kind is Kind.SUM:
-                total = first.detach().clone()  # 0 if there was nothing to count
-                return _Number(divided_by_count(left, Divisor(lambda: (total != 0).sum(), Origin.BATCH), total * 0 + 1))
+                return _Number(self._divided_by_guard(first))
             if not isinstance(second, Tensor):
-                return _Number(divided_by_number(left, second, self._loop_length))
+                terms = divided_by_number(left, second, self._loop_length)
+                if second in self._counts_read and all(term.kind is Kind.SUM for term in left):
+                    self.divides_by_read |= second > 1 and second != self.samples
+                    terms = with_floor(terms, 1)  # Python's `max(count, 1)` shows only once the count is 0
+                return _Number(terms)
             if self._are_learned(second):
                 return _Number(opaque(Kind.NONLINEAR))
             is_scale = not right and all(term.kind is not Kind.SUM for term in left)
@@ -293,8 +338,20 @@ class LossTracer(TorchFunctionMode):
         floor = second if second is not None else kwargs.get("min")
         if name in ("clamp", "clip", "clamp_min", "maximum", "max") and floor is not None and result is not first:
             is_guard = len(args) + len(kwargs) == 2 and (isinstance(floor, Tensor) or floor <= 1)
-            return _Number(opaque(Kind.UNKNOWN), self._unguarded(first) if is_guard else None)
+            if is_guard:  # only a watched call may read from the device
+                floor = float(floor) if self._thorough or not isinstance(floor, Tensor) else 0
+                return _Number(opaque(Kind.UNKNOWN), self._unguarded(first), floor=floor)
         return _Number(opaque(Kind.NONLINEAR if name in _NONLINEAR else Kind.UNKNOWN))
+
+    def _divided_by_guard(self, total: Tensor) -> tuple[Term, ...]:
+        """`total / max(count, 1)`, where Python has chosen the 1."""
+        count, compared_with = self._small_count or (None, None)
+        # With one sample the 1 may be `len(batch)`, and the count something that was only logged.
+        if count is None or not (self.samples > 1 or self.divides_by_read or compared_with == 1):
+            count = total  # 0 if there was nothing to count
+        counted = (count.detach() != 0).sum()
+        divisor = Divisor(lambda: counted, Origin.BATCH, floor=1)
+        return divided_by_count(self._terms(total), divisor, torch.ones_like(counted))
 
     def _are_learned(self, *values: Tensor) -> bool:
         return all(Origin.BATCH | Origin.PARAMETERS in self._origin(value) for value in values)
@@ -308,7 +365,11 @@ class LossTracer(TorchFunctionMode):
         terms, fixed = self._terms(count), count.detach().reshape(()).clone()
         is_plain_sum = len(terms) == 1 and terms[0].kind is Kind.SUM and type(terms[0].scale) is float
         view = terms[0].view if is_plain_sum else None
-        return Divisor(lambda: fixed, self._origin(count), view, None if view is None else view.compared_with)
+        floor = self._numbers[id(value)][1].floor if id(value) in self._numbers else 0
+        if not floor and self._small_count is not None and self._small_count[0] is value:
+            floor = self._small_count[1] or 0  # as in `max(count, 1)`
+        ignored = None if view is None else view.compared_with
+        return Divisor(lambda: fixed, self._origin(count), view, ignored, floor=floor)
 
     # Code that the tracer must stay out of.
 

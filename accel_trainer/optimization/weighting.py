@@ -17,7 +17,7 @@ from accel_trainer.distributed import main_logger
 from accel_trainer.integrations.losses import predicts_next_token
 from accel_trainer.means import Scalar
 from accel_trainer.optimization.losses import Weighted as Weighted
-from accel_trainer.optimization.losses import as_mapping, checked_weight, weighted_scalars
+from accel_trainer.optimization.losses import added_to_total, as_mapping, checked_weight, weighted_scalars
 from accel_trainer.optimization.model import Model, ModelView
 from accel_trainer.optimization.weight_check import Verdict, WatchedStep
 from accel_trainer.optimization.weight_findings import PROBLEMS, Observation, observe
@@ -60,6 +60,13 @@ class LossWeighting:
         """Why a loss cannot be cut, if the check has found one that cannot: a key of `PROBLEMS`."""
         return next((verdict.problem for verdict in self._verdicts.values() if verdict.problem), None)
 
+    @property
+    def basis(self) -> str:
+        """Where the training weights come from: "stated" with the loss, "found" by the check, or "guessed"."""
+        if any(verdict.rule or verdict.leading for verdict in self._verdicts.values()):
+            return "found"
+        return "stated" if any(verdict.is_stated for verdict in self._verdicts.values()) else "guessed"
+
     def begin_step(
         self, loss_fn: LossFunction, model: Model, batches: Sequence[Any], sizes: Sequence[int], device: torch.device
     ) -> tuple[Verdict, WatchedStep | None]:
@@ -93,8 +100,26 @@ class LossWeighting:
 
     def call(
         self, loss_fn: LossFunction, batch: Any, samples: int, verdict: Verdict, step: WatchedStep | None
+    ) -> tuple[dict[str, Any], Scalar, Scalar | None]:
+        """The result of `loss_fn(batch)` as a mapping, its weight, and an extra weight or None.
+
+        `total / count.clamp(min=1)` may have a total although its count is 0, as a focal loss without positives does.
+        Such a loss is multiplied by the extra weight, which is no part of the batch's denominator.
+        """
+        output, weight = self._call(loss_fn, batch, samples, verdict, step)
+        at_count_0 = verdict.weight_at_count_0(verdict.floor if step is None else step.floor)
+        loss = output.get("loss")
+        if not (at_count_0 and samples) or output.get("weight") is not None or not _is_one_number(loss):
+            return output, weight, None
+        if not isinstance(weight, torch.Tensor) and weight:
+            return output, weight, None
+        value = output["loss"].detach().reshape(())
+        extra = (value.isfinite() & (value != 0) & (weight == 0)) * at_count_0
+        return output, weight, (extra.item() or None) if extra.is_cpu else extra
+
+    def _call(
+        self, loss_fn: LossFunction, batch: Any, samples: int, verdict: Verdict, step: WatchedStep | None
     ) -> tuple[dict[str, Any], Scalar]:
-        """The result of `loss_fn(batch)` as a mapping, and its weight."""
         rule, leading, given = verdict.rule, verdict.leading, batch
         # Taken now, since the call may remove them, as in `batch.pop("labels")`.
         labels = integer_labels(batch)
@@ -104,10 +129,13 @@ class LossWeighting:
             output, seen = self._watch(loss_fn, batch, samples)
             weight = step.add(seen)
         elif leading is not None and rule is None:
-            tracer = LossTracer(None, samples, thorough=False)
+            tracer = LossTracer(None, samples, False, verdict.divides_by_read or self._divides_by_read())
             with tracer.watching(self._untraced_modules()):
                 output = as_mapping(loss_fn(batch))
-            weight = leading.weight_in(tracer.terms_of(output.get("loss")))
+            terms = tracer.terms_of(loss := output.get("loss"))
+            weight = leading.weight_in(terms)
+            if not terms and _is_one_number(loss):  # a constant 0 stands for no loss
+                weight = (output["loss"].detach().reshape(()) != 0) * self._guess(batch, labels, samples)[1]
         else:
             output = as_mapping(loss_fn(batch))
 
@@ -136,13 +164,16 @@ class LossWeighting:
         verdict, step = self._evaluation, None
         if not verdict.is_settled:
             layout = self._models[0].strategy.layout if self._models else Layout.current()
-            step = WatchedStep(verdict, layout.all_gather, None)
-        output, weight = self.call(eval_step, batch, samples, verdict, step)
+            step = WatchedStep(verdict, (lambda own: [own]) if verdict.began_empty else layout.all_gather, None)
+        output, weight, extra = self.call(eval_step, batch, samples, verdict, step)
         if step is not None:
             step.finish_at_once()
         if self._latest is not None:
             self._announce("In evaluation, each micro-batch's loss", verdict)
-        return weighted_scalars(output, weight, samples) if samples else ([], {})
+        if not samples:
+            return [], {}
+        weighted, per_sample = weighted_scalars(output, weight, samples)
+        return weighted + ([] if extra is None else added_to_total(weighted[0][0]["loss"], extra)), per_sample
 
     def state_dict(self) -> dict[str, Any]:
         return {name: verdict.state_dict() for name, verdict in self._verdicts.items()}
@@ -151,7 +182,7 @@ class LossWeighting:
         self._verdicts = {name: Verdict.from_stored(stored) for name, stored in state.items()}
 
     def _watch(self, loss_fn: LossFunction, batch: Any, samples: int) -> tuple[dict[str, Any], Observation]:
-        labels, tracer = integer_labels(batch), LossTracer(batch, samples)
+        labels, tracer = integer_labels(batch), LossTracer(batch, samples, True, self._divides_by_read())
         with tracer.watching(self._untraced_modules()):
             output = as_mapping(loss_fn(batch))
         counted = self._as_counted(batch)
@@ -166,6 +197,9 @@ class LossWeighting:
             return output, Observation(samples, float(guessed))
         finally:
             tracer.release()
+
+    def _divides_by_read(self) -> bool:
+        return any(verdict.divides_by_read for verdict in self._verdicts.values())
 
     def _as_counted(self, batch: Any) -> Any:
         """Packing drops the targets that would be predicted from padding or from another sample."""
@@ -201,6 +235,10 @@ class LossWeighting:
             logger.info(
                 "%s is weighted by %s. Other scalars get the same weight, unless they are a Mean.", subject, text
             )
+
+
+def _is_one_number(loss: Any) -> bool:
+    return isinstance(loss, torch.Tensor) and loss.numel() == 1
 
 
 def _labels_after(batch: Any, before: torch.Tensor | None) -> torch.Tensor | None:

@@ -54,6 +54,12 @@ def looped(logits, batch):
     return sum(F.cross_entropy(row, labels) for row, labels in zip(logits, batch["labels"], strict=True)) / len(logits)
 
 
+def summed_row_by_row(logits, batch):
+    pairs = zip(logits, batch["labels"], strict=True)
+    total = sum(F.cross_entropy(row, labels, reduction="sum") for row, labels in pairs)
+    return total / sum(int(mask.sum()) for mask in batch["mask"])
+
+
 def contrastive(logits, batch):
     return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits), device=logits.device))
 
@@ -78,6 +84,13 @@ MEANS = {
     "mean then sum": lambda z, b: z.square().mean(0).sum(),
     "divided then summed": lambda z, b: (b["padded"] / b["padded"].sum() * z.square().sum(2)).sum(),
     "stack of sample means": lambda z, b: torch.stack(list(map(F.cross_entropy, z, b["labels"]))).mean(),
+    "times the reciprocal": lambda z, b: token_losses(z, b).sum() * (1 / b["mask"].sum()),
+    "times a number's reciprocal": lambda z, b: token_losses(z, b).sum() * (1 / b["mask"].sum().item()),
+    "inner product": lambda z, b: z.square().sum((1, 2)) @ b["mask"].sum(1).float() / b["mask"].sum(),
+    "einsum": lambda z, b: torch.einsum("bt,bt->", z.square().sum(2), b["mask"].float()) / b["mask"].sum(),
+    "weighted mse": lambda z, b: F.mse_loss(z[..., 0], b["padded"].float(), weight=b["mask"].float()),
+    "lengths as a list": lambda z, b: token_losses(z, b).sum() / sum(b["mask"].sum(1).tolist()),
+    "summed row by row": summed_row_by_row,
     "a negligible second count": lambda z, b: cross_entropy(z, b["labels"]) + 1e-6 * z.square().mean(),
 }
 # No weight makes these exact. The words are from the warning.

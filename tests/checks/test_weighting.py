@@ -75,7 +75,7 @@ def test_counts_that_differ_only_in_later_batches_are_still_reported():
 
 def test_samples_that_affect_each_other_inside_the_model_are_measured():
     with warnings_logged() as warnings:
-        centered = lambda z, b: cross_entropy(z - z.mean(0), b["labels"])  # noqa: E731
+        centered = lambda z, b: cross_entropy(z - z.amax(0), b["labels"])  # noqa: E731
         trainer_for(centered, rows(), data_section(3), in_model=True).fit()
     assert len(warnings) == 1 and "samples may affect each other" in warnings[0]
 
@@ -206,12 +206,92 @@ def test_a_micro_batch_of_weight_0_adds_nothing_even_if_its_gradient_is_nan(loss
     check_exact(loss, WITH_EMPTY, 1, reference=masked_mean)
 
 
+def positives(batch):
+    return (batch["mask"].sum(1) == 6).sum()
+
+
+def focal(logits, batch):
+    """Every element adds to the sum, and only the positives are counted."""
+    return logits.square().sum() / positives(batch).clamp(min=1)
+
+
+# In micro-batches of two: the first has no positives, and the second step has none at all.
+FEW_POSITIVES = rows((1, 2, 6, 6, 6, 3, 1, 2, 3, 4, 5, 1, 6, 1, 2, 2, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("loss", "micro"),
+    [
+        (focal, 2),
+        (focal, None),
+        (lambda z, b: z.square().sum() / max(1, positives(b).item()), 2),
+        (lambda z, b: z.square().sum() / max(1, positives(b)), 1),
+    ],
+)
+def test_a_sum_counts_even_where_its_guarded_count_is_0(loss, micro):
+    check_exact(loss, FEW_POSITIVES, micro)
+
+
+def test_a_sum_at_count_0_that_cannot_be_weighted_is_reported():
+    with warnings_logged() as warnings:
+        trainer_for(lambda z, b: 1 + focal(z, b), FEW_POSITIVES, data_section(2)).fit()
+    assert len(warnings) == 1 and "count that is 0" in warnings[0]
+
+
+def selected_or(nothing):
+    def loss(logits, batch):
+        chosen = batch["mask"].sum(1) == 6
+        return logits[chosen].square().mean() if chosen.any() else nothing(logits)
+
+    return loss
+
+
+@pytest.mark.parametrize("nothing", [lambda z: z.sum() * 0, lambda z: 0.0 * z.mean()])
+def test_a_first_micro_batch_without_a_loss_does_not_hide_the_count(nothing):
+    check_exact(selected_or(nothing), rows((1, 2, 6, 6, 6, 3) * 3), 2)
+
+
+def entropy(probabilities):
+    return -(probabilities * probabilities.log()).sum()
+
+
+MIXING = {
+    "pairwise differences": lambda z, b: F.softplus(z[:, 0, 0, None] - z[None, :, 0, 0]).mean(),
+    "entropy of the mean": lambda z, b: z.square().mean() - entropy(z[:, 0].softmax(-1).mean(0)),
+    "cox": lambda z, b: z[:, 0, 0][b["class"].argsort()].logcumsumexp(0).mean(),
+    "rolled negatives": lambda z, b: F.softplus((z[:, 0] * z[:, 1].roll(1, 0)).sum(-1)).mean(),
+    "top k": lambda z, b: z.square().flatten().topk(len(z)).values.mean(),
+    "centered": lambda z, b: (z[:, 0, 0] * (b["x"][:, 0, 0] - b["x"][:, 0, 0].mean())).mean(),
+    "class weights": lambda z, b: F.cross_entropy(z[:, 0], b["class"], weight=1 / (b["class"].bincount(None, 5) + 1)),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_loss_that_mixes_samples_is_reported(name):
+    with warnings_logged() as warnings:
+        trainer_for(MIXING[name], rows(), data_section(5)).fit()
+    assert len(warnings) == 1 and "compares samples" in warnings[0]
+
+
+def test_mixing_positions_is_not_taken_for_mixing_samples_when_they_are_equally_many():
+    def loss(logits, batch):
+        by_time = logits.transpose(0, 1).cumsum(0).softmax(0).permute(1, 0, 2)
+        pairs = (logits[:, :, None] - logits[:, None]).square().mean((1, 2, 3))
+        own = logits.permute(1, 0, 2).roll(1, 0).mean(0).exp().mean(1) + logits.mean(1).exp().topk(2).values.sum(1)
+        return (by_time[:, 0, 0] + pairs + own - logits.square().mean()).mean()
+
+    with warnings_logged() as warnings:
+        trainer_for(loss, LATE, {"data": {"batch_size": 12, "micro_batch_size": 6}}).fit()
+    assert warnings == []
+
+
 @on_standin
 def test_after_the_check_a_step_reads_nothing_from_the_device():
     for loss, reference in [
         (stated_masked_mean, masked_mean),
         (MEANS["class weights"], None),
         (MEANS["masked in place"], None),
+        (focal, None),
     ]:
         reads, gradients = StepReads(), Gradients()
         trainer_for(loss, WITH_EMPTY, data_section(2), callbacks=[reads]).fit()
@@ -296,6 +376,8 @@ def on_several_processes(sharded):
         check_exact(MEANS[name], LATE[12:25], 2, in_model=True)  # the last step has one sample, and a dummy
         check_exact(MEANS[name], rows((2,)), None)
     check_exact(masked_mean, WITH_EMPTY[:18], 1)
+    check_exact(focal, FEW_POSITIVES[:12], 2)
+    check_exact(selected_or(lambda z: z.sum() * 0), rows((1, 2, 3, 3, 6, 6, 6, 1, 1, 1, 1, 6)), 1)
     check_means(2)
     check_two_counts()
     with warnings_logged() as warnings:
