@@ -1,7 +1,7 @@
 """One of the Trainer's models, and the object that stands for it as `trainer.model`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import convert_to_fp32
 from torch import nn
 
-from accel_trainer.packing import model_call
+from accel_trainer.packing import ModelCall, model_call
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.prepare import Prepared
 from accel_trainer.parallel.strategy import Strategy
@@ -46,12 +46,9 @@ class Model:
         return 0 if self._call is None else self._call.packed_calls
 
     @property
-    def watches_own_loss(self) -> bool:
-        return self._call is not None and self._call.watches_own_loss
-
-    def in_own_loss(self, batch: Any) -> AbstractContextManager[None]:
-        """Around a user's own loss function or `eval_step`, if `watches_own_loss`."""
-        return self._call.in_own_loss(batch)
+    def packing(self) -> ModelCall | None:
+        """None until the model is prepared."""
+        return self._call
 
     def use(self, prepared: Prepared) -> None:
         self.strategy, self._forward = prepared.strategy, prepared.forward
@@ -139,15 +136,18 @@ class ModelView:
 
 def as_own_loss(function: Callable[[Any], T], models: Iterable[Model]) -> Callable[[Any], T]:
     """A user's function of a batch, in which packed rows stay apart however it calls the models."""
-    watching = [model for model in models if model.watches_own_loss]
+    watching = [call for model in models if (call := model.packing) is not None and call.watches_own_loss]
     if not watching:
         return function
 
     def watched(batch: Any) -> T:
         with ExitStack() as stack:
-            for model in watching:
-                stack.enter_context(model.in_own_loss(batch))
-            return function(batch)
+            for call in watching:
+                stack.enter_context(call.in_own_loss(batch))
+            result = function(batch)
+        if not any(call.saw_call() for call in watching):
+            watching[0].warn_of_unseen_rows(batch)
+        return result
 
     return named_like(function, watched)
 

@@ -39,6 +39,13 @@ class ModelCall:
         """Around a user's own loss function or `eval_step`, which may call the model's parts and read any output."""
         return nullcontext()
 
+    def saw_call(self) -> bool:
+        """After `in_own_loss`: whether the function called the model or one of its parts where packing could see it."""
+        return True
+
+    def warn_of_unseen_rows(self, batch: Any) -> None:
+        """For the batch of a function in which no model saw a call."""
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's whole output, in the shape of the batch that was passed."""
         return self._forward(*args, **kwargs)
@@ -90,23 +97,30 @@ class _TransformerCall(ModelCall):
         self._said: set[str] = set()
         self._has_dropped_targets = False
         self._watch: OwnLossWatch | None = None  # set while a user's own loss function runs
+        self._was_called = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return without_redirects(self._run, args, kwargs, False)
+        return self._serve(args, kwargs, loss_only=False)
 
     def loss_only(self, /, **batch: Any) -> Any:
-        return without_redirects(self._run, (), batch, True)
+        return self._serve((), batch, loss_only=True)
 
     def as_counted(self, batch: Any) -> Any:
         dropped, self._has_dropped_targets = self._has_dropped_targets, False
         tokens = TokenBatch.read(self._transformer, batch) if dropped and isinstance(batch, Mapping) else None
         return batch if tokens is None else {**batch, **tokens.reachable_labels()}
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], loss_only: bool) -> Any:
-        transformer = self._transformer
-        arguments = dict(zip(transformer.positional_names, args, strict=False)) | kwargs if args else kwargs
-        if not self._pack and _SIGNS_OF_PACKED_ROWS.isdisjoint(arguments):
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], loss_only: bool) -> Any:
+        self._was_called = True
+        arguments = dict(zip(self._transformer.positional_names, args, strict=False)) | kwargs if args else kwargs
+        if self._pack or not _SIGNS_OF_PACKED_ROWS.isdisjoint(arguments):
+            return without_redirects(self._run, args, kwargs, arguments, loss_only)
+        if torch.compiler.is_compiling():  # a loss function that the user has compiled stays one graph
             return self._forward(*args, **kwargs)
+        return without_redirects(self._forward, *args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: dict[str, Any], loss_only: bool) -> Any:
+        transformer = self._transformer
         batch = TokenBatch.read(transformer, arguments) if len(arguments) == len(args) + len(kwargs) else None
         way = self._choose(batch)
         if batch is None or way is None:
@@ -197,6 +211,7 @@ class _PartCall(_TransformerCall):
 
     def _redirected(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._transformer.positional_names, args, strict=False)) | kwargs
+        self._was_called = True
         has_signs = any(arguments.get(name) is not None for name in _SIGNS_OF_PACKED_ROWS)
         if not has_signs or self._transformer.attends_beyond_row(arguments):  # `generate` passes a cache
             return self.redirect.original(*args, **kwargs)
@@ -229,6 +244,8 @@ class _WholeModelCall(_TransformerCall):
         outer, watch = self._watch, self._own_loss_watch
         outer_labels, watch.labels = watch.labels, labels_in(batch)
         self._set_watch(watch)
+        for call in (self, *self._parts):
+            call._was_called = False
         try:
             with redirected([part.redirect for part in self._parts]):
                 yield
@@ -240,6 +257,16 @@ class _WholeModelCall(_TransformerCall):
         for part in self._parts:
             batch = part.as_counted(batch)
         return super().as_counted(batch)
+
+    def saw_call(self) -> bool:
+        return any(call._was_called for call in (self, *self._parts))
+
+    def warn_of_unseen_rows(self, batch: Any) -> None:
+        message = _UNDECIDED.format(name="the model", reason=_UNSEEN)
+        if message not in self._said and isinstance(batch, Mapping) and not _SIGNS_OF_PACKED_ROWS.isdisjoint(batch):
+            tokens = TokenBatch.read(self._transformer, batch)
+            if tokens is not None and tokens.restarts.any():
+                self._say_once(logging.WARNING, message)
 
     def _set_watch(self, watch: OwnLossWatch | None) -> None:
         for call in (self, *self._parts):
@@ -255,6 +282,7 @@ _UNDECIDED = (
     "The collator packs several samples into a row, and whether {name} keeps them apart could not be checked, "
     "because {reason}. If it does not, use a padding collator."
 )
+_UNSEEN = "the loss does not call self.model(...), but a `forward` method, single layers or parts in compiled code"
 _CANNOT_SEPARATE = (
     "the collator packs several samples into a row (their positions restart), but {name} cannot keep them apart, "
     "because {reason}; use a padding collator, with data.batch_tokens to keep the padding small"

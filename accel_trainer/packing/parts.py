@@ -52,16 +52,16 @@ def redirected(redirects: Sequence[Redirect]) -> Iterator[None]:
             _installed.remove(each)
 
 
-def without_redirects(function: Callable[..., Any], /, *args: Any) -> Any:
+def without_redirects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a call that packing already serves, in which the parts must run as they are."""
     if not _installed:
-        return function(*args)
+        return function(*args, **kwargs)
     paused = _installed.copy()
     for each in reversed(paused):
         each.remove()
     _installed.clear()
     try:
-        return function(*args)
+        return function(*args, **kwargs)
     finally:
         for each in paused:
             each.install()

@@ -3,6 +3,7 @@
 import copy
 import logging
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from accel_trainer import Trainer
 from accel_trainer.errors import DataError
-from accel_trainer.optimization.model import named_like
+from accel_trainer.optimization.model import as_own_loss, named_like
 from tests.packing.models import PAD, call_of, flatten, pad, samples, tiny
 from tests.packing.test_models import assert_same_step, warnings_in
 from tests.packing.test_training import LENGTHS, job, left_padded_with_every_label, update
@@ -96,6 +97,18 @@ def test_other_calls_in_a_loss_function_are_as_they_were():
     with call_of(model).in_own_loss(padded):
         found = results(copy.deepcopy(model))
     assert all(map(torch.equal, found, expected))
+
+
+def test_packed_rows_that_no_call_shows_get_one_warning(caplog):
+    model = tiny("llama", num_hidden_layers=1)
+    models = [SimpleNamespace(packing=call_of(each, pack=False)) for each in (tiny("gpt2"), model)]
+    for backbone, collate, warnings in (
+        (model.model, flatten, 0),
+        (model.model.forward, pad, 0),
+        *[(model.model.forward, flatten, 1)] * 2,
+    ):
+        as_own_loss(lambda batch, backbone=backbone: backbone(**inputs_of(batch)), models)(collate(samples(LENGTHS)))
+        assert len(warnings_in(caplog)) == warnings
 
 
 def test_a_backbone_that_cannot_keep_samples_apart_is_refused():
