@@ -30,10 +30,21 @@ GRADIENT, EVALUATION = "gradient, for another cut of the batch", "evaluation, fo
 _STEPS = 3
 _AUTOCAST_TOLERANCE = 0.05
 _RANDOM = "The model or the loss draws random numbers even in evaluation mode, so two cuts cannot be compared."
-_NOT_A_MEAN = (
-    "The loss is not the mean that it is weighted as: it may compare samples, depend on the padding, or have several "
-    "denominators. Return Mean(loss, count) with what it is a mean over, and mask the padding; see docs/losses.md."
+_RANDOM_BATCHES = "The batches are random, and cannot be cut by rows once collated."
+_PADDING = (
+    "The loss depends on which samples are collated together, since cutting a collated batch changes nothing. "
+    "The usual cause is padding: mask it in the model, and leave it out of the loss and its count."
 )
+_BY_BASIS = {  # see `LossWeighting.basis`
+    "stated": "The weight that is returned with the loss does not make the parts add up. It must be the count that "
+    "the loss is divided by. If it is, the loss has several denominators or its samples affect each other; see "
+    "docs/losses.md.",
+    "found": "The loss is weighted by the count that it is divided by, so the samples probably affect each other, in "
+    "the model or in the loss. Look for an operation across the batch dimension. If it is meant, use no micro-batches, "
+    "and Trainer.gather_rows on several processes.",
+    "guessed": "The start-up check could not see what the loss is a mean over, and its guess does not fit. If it is a "
+    "mean over one count, return Mean(loss, count); otherwise see docs/losses.md.",
+}
 _WRONG_WEIGHT = (
     "{key!r} is not a mean over what it is weighted by, or depends on the padding. Return it as Mean(value, count); "
     "compute what is no mean, such as F1, in compute_metrics."
@@ -55,6 +66,8 @@ class _Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     could_not_halve: bool = False
     problem: str | None = None  # what the start-up check found
+    basis: str = "guessed"
+    batches: list[int] = field(default_factory=list)  # a checksum for each step
 
 
 def check_cuts(trials: Trials, launch: Trial) -> Iterator[Row]:
@@ -83,7 +96,15 @@ class _Comparison:
     def row(self, name: str) -> Row:
         try:
             row = self._compare(name, root_trains=True)
-            return self._compare(name, root_trains=False) if row.note == _RANDOM else row
+            row = self._compare(name, root_trains=False) if row.note == _RANDOM else row
+            # Noise hides the difference, but not what the start-up check saw of the loss's form.
+            if (
+                row.note in (_RANDOM, _RANDOM_BATCHES)
+                and name == GRADIENT
+                and (problem := self._problem(root_trains=True))
+            ):
+                return Row(name, "FAIL", note=f"The cause is the loss: {PROBLEMS[problem]}.")
+            return row
         except Exception as error:
             if not self._is_other_larger or distributed.has_group():
                 raise
@@ -96,12 +117,16 @@ class _Comparison:
         note = f"Compared with micro-batches of {other.micro_batch_size}."
         if math.isnan(error):
             return Row(name, "skipped", note="No step had a finite gradient.")
+        whole, was_halved = other if self._is_other_larger else own, False
         if error > self._tolerance and self._is_noisy(name, own, other_data_seeds=True, other_step_seeds=True):
-            whole = other if self._is_other_larger else own
+            reseeded = self._outcome(replace(own, other_data_seeds=True, other_step_seeds=True))
+            if name == GRADIENT and not on_any_process(reseeded.batches != self._outcome(own).batches):
+                return Row(name, "skipped", note=_RANDOM)
+            was_halved = True
             if self._outcome(replace(whole, halved=True)).could_not_halve:
-                return Row(name, "skipped", note="The batches are random, and cannot be cut by rows once collated.")
+                return Row(name, "skipped", note=_RANDOM_BATCHES)
             error, key = self._difference(name, replace(whole, halved=True), whole)
-            note = "The batches are random, so each was collated once and then cut."
+            note = "Random numbers are drawn, so each batch was collated once and then cut."
             if error > self._tolerance and self._is_noisy(name, whole, other_step_seeds=True):
                 return Row(name, "skipped", note=_RANDOM)
         if error <= self._tolerance:
@@ -109,10 +134,27 @@ class _Comparison:
         if any(map(_always_uses_batch_statistics, self._trials.models.root.modules())):
             note = "BatchNorm without running statistics depends on the cut, and cannot be switched off."
             return Row(name, "skipped", f"{error:.1e}", note)
-        problem = self._outcome(own).problem or self._outcome(other).problem
+        problem = self._problem(root_trains)
         if problem is not None and (name == GRADIENT or key.endswith("loss")):
             return Row(name, "FAIL", f"{error:.1e}", f"The cause is the loss: {PROBLEMS[problem]}.")
-        return Row(name, "FAIL", f"{error:.1e}", _NOT_A_MEAN if name == GRADIENT else _WRONG_WEIGHT.format(key=key))
+        halved = replace(whole, halved=True)
+        if name == EVALUATION and key != "loss":
+            note = _WRONG_WEIGHT.format(key=key)
+        elif not (was_halved or self._outcome(halved).could_not_halve) and (
+            self._difference(name, halved, whole)[0] <= self._tolerance
+        ):
+            note = _PADDING
+        elif name == GRADIENT or self._difference(GRADIENT, other, own)[0] > self._tolerance:
+            note = (
+                _BY_BASIS[self._outcome(own).basis] if name == GRADIENT else "The cause is that of the gradient's row."
+            )
+        else:
+            note = _WRONG_WEIGHT.format(key=key)
+        return Row(name, "FAIL", f"{error:.1e}", note)
+
+    def _problem(self, root_trains: bool) -> str | None:
+        own, other = _Setting(root_trains=root_trains), replace(self._other, root_trains=root_trains)
+        return self._outcome(own).problem or self._outcome(other).problem
 
     def _is_noisy(self, name: str, setting: _Setting, **seeds: Any) -> bool:
         return self._difference(name, replace(setting, **seeds), setting)[0] > self._tolerance / 3
@@ -133,11 +175,13 @@ class _Comparison:
         if setting.micro_batch_size is not None:
             config.data.micro_batch_size = setting.micro_batch_size
             config.data.micro_batch_tokens = None if self._is_other_larger else config.data.micro_batch_tokens
-        trials.run(config, _STEPS, [_WithoutUpdates(trials, setting, outcome)])
+        outcome.batches = trials.run(config, _STEPS, [_WithoutUpdates(trials, setting, outcome)]).batches
         if trials.has_evaluation:
             outcome.metrics = trials.trainer.evaluate()
         outcome.could_not_halve = on_any_process(outcome.could_not_halve)
         outcome.problem = next(filter(None, (each.problem for each in trials.models.weightings.values())), None)
+        bases = {each.basis for each in trials.models.weightings.values()}
+        outcome.basis = next((basis for basis in ("stated", "found") if basis in bases), "guessed")
         return outcome
 
 

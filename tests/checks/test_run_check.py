@@ -153,7 +153,7 @@ def test_random_masking_hides_neither_a_wrong_weight_nor_a_wrongly_weighted_metr
             return {"loss": cross_entropy(self.model(batch["x"]), batch["labels"]), "weight": len(batch["x"])}
 
     failed, text = failures(Wrong(Net(), DATA, DATA, config=config(data={"micro_batch_size": 1}), collate_fn=masking))
-    assert failed == {"gradient", "evaluation"} and "Mean(loss, count)" in text
+    assert failed == {"gradient", "evaluation"} and "weight that is returned with the loss" in text
 
 
 def test_a_loss_with_noise_of_its_own_is_not_failed():
@@ -161,6 +161,22 @@ def test_a_loss_with_noise_of_its_own_is_not_failed():
     status, results, text = check(Trainer(noisy, (sample for sample in DATA * 3), config=config()))
     assert status == 0 and results["gradient"] == "skipped" and "draws random numbers" in text
     assert "warning" not in text
+
+
+def test_dropout_in_evaluation_and_a_sum_behind_noise_both_fail():
+    loss = lambda z, b: (nn.functional.dropout(z) - torch.randn_like(z)).square().sum()  # noqa: E731
+    failed, text = failures(Trainer(Net(loss), DATA, DATA[:4], config=config()))
+    assert {"evaluations", "gradient"} <= failed and "training=self.training" in text and "it is a sum" in text
+
+
+def test_a_mean_over_padding_is_not_advised_to_become_a_mean():
+    def padding(samples):
+        width = max(int(sample["mask"].sum()) for sample in samples)
+        return {"x": stacked(samples)["x"][:, :width]}
+
+    model = Net(lambda z, b: z.square().mean((1, 2)).mean())
+    failed, text = failures(Trainer(model, DATA, config=config(), collate_fn=padding))
+    assert failed == {"gradient"} and "padding" in text and "Mean(" not in text
 
 
 def test_parameters_without_an_optimizer_or_a_gradient_are_named():
