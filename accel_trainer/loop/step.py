@@ -105,11 +105,7 @@ def gather_rows_of_batch(session: Session, tensor: torch.Tensor) -> tuple[torch.
     if session.phase is Phase.DRY_RUN:  # no collective, since another process may have run out of memory
         return torch.cat([tensor] * session.layout.data_size), 0
     if session.step_batches is not None and len(session.step_batches.batches) > 1:
-        session.warn_once(
-            "gather_rows sees one micro-batch of each process at a time, so the loss compares fewer samples than the "
-            "batch holds. Remove data.micro_batch_size and data.micro_batch_tokens; to save memory, use "
-            "train.activation_checkpointing or more processes."
-        )
+        session.gathers_within_micro_batches = True
     return gather_rows(tensor, session.layout, session.is_dummy_batch)
 
 
