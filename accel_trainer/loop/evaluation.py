@@ -16,6 +16,7 @@ from accel_trainer.loop.outputs import PerSampleOutputs
 from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.loop.session import Session
 from accel_trainer.optimization.losses import call_model, loss_in, scalars_to_log
+from accel_trainer.optimization.model import as_own_loss
 from accel_trainer.parallel.lockstep import uneven_forward_passes
 from accel_trainer.seeding import borrowed_generators
 from accel_trainer.watchdog import activity
@@ -100,7 +101,7 @@ def _pass_over(
         activity(f"evaluating {name}")
         session.is_dummy_batch = not samples
         with uneven_forward_passes() if may_generate else nullcontext():
-            return trainer.eval_step(batch)
+            return as_own_loss(trainer.eval_step, session.models.by_name.values())(batch)
 
     def progress(done: int, total: int | None) -> None:
         session.tracking.progress(name, done, total)

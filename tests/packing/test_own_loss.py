@@ -68,6 +68,7 @@ def test_a_job_whose_loss_calls_the_backbone_keeps_packed_samples_apart(caplog):
     )
     expected = job("llama", False)
     assert relative_error(update(found), update(expected)) < 1e-4
+    assert found.evaluate()["loss"] == pytest.approx(expected.evaluate()["loss"], rel=1e-5)
     assert not warnings_in(caplog) and caplog.text.count("runs with those samples kept apart") == 1
     assert not any("_compiled_call_impl" in vars(part) for part in found.unwrapped_model.modules())
 
