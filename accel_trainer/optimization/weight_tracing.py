@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from accel_trainer.optimization import weight_operations as ops
 from accel_trainer.optimization.extra_passes import leaving_no_trace
 from accel_trainer.optimization.weight_mixing import RowMixing
-from accel_trainer.optimization.weight_mixing import words as _words
 from accel_trainer.optimization.weight_rules import IGNORED_LABEL, tensors_of
 from accel_trainer.optimization.weight_terms import (
     INNER_PRODUCTS,
@@ -37,18 +37,6 @@ from accel_trainer.optimization.weight_terms import (
 
 FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that padding is not taken for one of them
 
-# Names of torch's functions, without their leading and trailing underscores.
-_CASTS = _words("to float double half bfloat16 long int bool type type_as contiguous clone detach cpu cuda as_tensor")
-_REARRANGING = _words("view reshape flatten ravel squeeze unsqueeze transpose permute t pad cat concat getitem")
-_KEEPS_ONE_NUMBER = _CASTS | _words("view reshape flatten squeeze unsqueeze getitem nan_to_num mean sum")
-_PRODUCTS = _words("mul rmul imul multiply")
-_DIVISIONS = _words("div truediv itruediv idiv divide true_divide")
-_NONLINEAR = _words("sqrt rsqrt log log2 log10 log1p exp pow square reciprocal rtruediv rdiv sigmoid tanh")
-_SELECTING = _words("masked_select nonzero argwhere unique")
-_PAIRING = _words("matmul mm einsum cdist linear inner cosine_similarity")
-_READS = _words("item int float index tolist numpy array")
-_COMPARISONS = _words("gt ge lt le eq ne")
-_SHAPE_ONLY = _words("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor")
 # Without gradients these take a fused path, which any mode turns off, and which rounds differently.
 _HAVE_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -136,12 +124,12 @@ class LossTracer(TorchFunctionMode):
     # Where each tensor comes from.
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if name in _READS and not isinstance(result, Tensor) and self._origin(args[0]) & Origin.BATCH:
+        if name in ops.READS and not isinstance(result, Tensor) and self._origin(args[0]) & Origin.BATCH:
             self.numbers_read.add(float(result) if isinstance(result, Real) else math.nan)  # NaN for a whole list
         outputs = [args[0]] if name == "setitem" else list(_tensors([result]))
-        if not outputs or name in _SHAPE_ONLY:
+        if not outputs or name in ops.SHAPE_ONLY:
             return
-        inputs = list(_tensors([args[0]] if name in _CASTS and args else [*args, *kwargs.values()]))
+        inputs = list(_tensors([args[0]] if name in ops.CASTS and args else [*args, *kwargs.values()]))
         origin = self._origin_of_call(name, args, kwargs, inputs, outputs[0])
         selected = [each.shape[:1] for each in inputs if self._origin(each) & Origin.SELECTED]
         if isinstance(result, Tensor) and not result.is_nested:
@@ -151,7 +139,7 @@ class LossTracer(TorchFunctionMode):
                 self._views[result] = view
         for output in outputs:
             own = origin
-            if selected and (name in _REARRANGING or output.is_nested or output.shape[:1] in selected):
+            if selected and (name in ops.REARRANGING or output.is_nested or output.shape[:1] in selected):
                 own |= Origin.SELECTED
             if name == "detach" or not (output.is_floating_point() or output.is_complex()):
                 own &= ~Origin.PARAMETERS
@@ -165,11 +153,11 @@ class LossTracer(TorchFunctionMode):
         if not origin & Origin.BATCH or any(each.is_nested for each in (output, *inputs)):
             return origin
         by_mask = name == "getitem" and any(each.dtype == torch.bool for each in inputs[1:])
-        if by_mask or name in _SELECTING or (name == "where" and len(args) == 1):
+        if by_mask or name in ops.SELECTING or (name == "where" and len(args) == 1):
             origin |= Origin.SELECTED
         if any(type(each) is int and each == IGNORED_LABEL for each in (*args, *kwargs.values())):
             origin |= Origin.MASKED
-        if name in _PAIRING and output.shape == (self.samples, self.samples):
+        if name in ops.PAIRING and output.shape == (self.samples, self.samples):
             from_batch = [each for each in origins if each & Origin.BATCH and each & Origin.PARAMETERS]
             origin |= Origin.PAIRS if len(from_batch) > 1 else Origin.NONE
         learned = sum(Origin.PARAMETERS in each for each in origins)
@@ -187,7 +175,7 @@ class LossTracer(TorchFunctionMode):
         other = args[1] if len(args) > 1 else kwargs.get("dim")
         if name in ("mean", "softmax"):
             return 0 in (other if isinstance(other, tuple | list) else [other]) or args[0].ndim == 1
-        if name not in _DIVISIONS:
+        if name not in ops.DIVISIONS:
             return False
         if isinstance(other, Tensor):
             return other.numel() == 1 and bool(self._origin(other) & Origin.BATCH)
@@ -203,14 +191,14 @@ class LossTracer(TorchFunctionMode):
         return view if view is not None and view.version == _version(value) else None
 
     def _view_after(self, name: str, func: Any, args: Any, kwargs: Any, result: Tensor) -> BatchView | None:
-        if not args or (name not in _CASTS and name not in _REARRANGING and name != "ne"):
+        if not args or (name not in ops.CASTS and name not in ops.REARRANGING and name != "ne"):
             return None
         parts = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]]
         from_batch = [part for part in parts if self._origin(part)]
         if len(from_batch) != 1 or (view := self._view(from_batch[0])) is None:
             return None
         view, rest = replace(view, version=_version(result)), args[1:]
-        if name in _CASTS:
+        if name in ops.CASTS:
             return view
         if name == "ne":
             is_plain = len(rest) == 1 and isinstance(rest[0], int | float) and view.compared_with is None
@@ -262,16 +250,16 @@ class LossTracer(TorchFunctionMode):
     def _note_use_of_count(self, name: str, args: Any, result: Any) -> None:
         if not isinstance(result, Tensor):
             self._count_may_be_0 |= name == "bool" or (isinstance(result, Real) and result == 0)
-            if name in _READS and isinstance(result, Real):
+            if name in ops.READS and isinstance(result, Real):
                 self._counts_read.append(float(result))
                 self._small_count = (args[0], None) if result in (0, 1) else self._small_count
         elif result.ndim and id(args[-1]) in self._numbers:
             is_learned = args[-1].requires_grad or self._origin(args[-1]) & Origin.PARAMETERS
-            if name in _DIVISIONS and id(args[0]) not in self._numbers and not is_learned:
+            if name in ops.DIVISIONS and id(args[0]) not in self._numbers and not is_learned:
                 self._divided[id(result)] = result, self._divisor(args[-1])
-            elif name in _PRODUCTS and not is_learned and (inverse := self._numbers[id(args[-1])][1].inverse):
+            elif name in ops.PRODUCTS and not is_learned and (inverse := self._numbers[id(args[-1])][1].inverse):
                 self._divided[id(result)] = result, self._divisor(inverse[1])
-        elif result.ndim and (name in _KEEPS_ONE_NUMBER - {"mean"} or name in _PRODUCTS or name == "neg"):
+        elif result.ndim and (name in ops.KEEPS_ONE_NUMBER - {"mean"} or name in ops.PRODUCTS or name == "neg"):
             self._divided[id(result)] = result, self._divided.get(id(args[0]), self._divided.get(id(args[-1])))[1]  # type: ignore[index]
 
     def _describe(self, value: Any) -> tuple[Origin, BatchView | None]:
@@ -290,7 +278,7 @@ class LossTracer(TorchFunctionMode):
                 return _Number(over_samples(terms, self.samples) if len(first) == self._loop_length else terms)
             if name == "sum" or len(first) > 1:
                 return _Number(left if name == "sum" else opaque(Kind.UNKNOWN))
-        if left and name in _KEEPS_ONE_NUMBER:
+        if left and name in ops.KEEPS_ONE_NUMBER:
             return self._numbers[id(first)][1]
         if name in ("add", "radd", "iadd", "sub", "rsub", "isub", "subtract"):
             terms = left + right
@@ -302,13 +290,13 @@ class LossTracer(TorchFunctionMode):
             if not (left and right) and (isinstance(other, Tensor) or other):
                 terms = with_floor(terms, 0)  # the loss is no longer only a sum over a count
             return _Number(terms, self._unguarded(first), floor=abs(second)) if is_guard else _Number(terms)
-        if name in _COMPARISONS and left and isinstance(second, Real) and 0 <= float(second) <= 1:
+        if name in ops.COMPARISONS and left and isinstance(second, Real) and 0 <= float(second) <= 1:
             self._small_count = first, second
         if left and name in ("reciprocal", "rtruediv", "rdiv") and not isinstance(second, Tensor):
             return _Number(opaque(Kind.NONLINEAR), inverse=(1 if second is None else second, first))
         if name in ("neg", "negative"):
             return _Number(left)
-        if name in _PRODUCTS:
+        if name in ops.PRODUCTS:
             for total, factor in ((first, second), (second, first)):
                 inverse = self._numbers[id(factor)][1].inverse if id(factor) in self._numbers else None
                 if inverse is not None and self._terms(total):  # `total * (1 / count)`
@@ -320,7 +308,7 @@ class LossTracer(TorchFunctionMode):
             if left and right:
                 return _Number(opaque(Kind.NONLINEAR if self._are_learned(first, second) else Kind.UNKNOWN))
             return _Number(scaled(left, second) if left else scaled(right, first))
-        if name in _DIVISIONS and left:
+        if name in ops.DIVISIONS and left:
             if not isinstance(second, Tensor) and second == 1 and self._count_may_be_0 and left[0].kind is Kind.SUM:
                 return _Number(self._divided_by_guard(first))
             if not isinstance(second, Tensor):
@@ -341,7 +329,7 @@ class LossTracer(TorchFunctionMode):
             if is_guard:  # only a watched call may read from the device
                 floor = float(floor) if self._thorough or not isinstance(floor, Tensor) else 0
                 return _Number(opaque(Kind.UNKNOWN), self._unguarded(first), floor=floor)
-        return _Number(opaque(Kind.NONLINEAR if name in _NONLINEAR else Kind.UNKNOWN))
+        return _Number(opaque(Kind.NONLINEAR if name in ops.NONLINEAR else Kind.UNKNOWN))
 
     def _divided_by_guard(self, total: Tensor) -> tuple[Term, ...]:
         """`total / max(count, 1)`, where Python has chosen the 1."""
