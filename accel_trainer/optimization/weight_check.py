@@ -86,7 +86,7 @@ class WatchedStep:
         if not (self._has_begun or verdict.began_empty) and verdict.leading is None and verdict.rule is None:
             everyone = [each for each in self._gather(seen) if each.samples]
             verdict.leading = choose_leading_term(everyone)
-            verdict.began_empty = bool(everyone) and all(each.is_empty for each in everyone)
+            verdict.began_empty = bool(everyone) and all(each.is_empty and not each.is_constant for each in everyone)
         elif verdict.began_empty and verdict.leading is None and (own := choose_leading_term([seen])):
             verdict.leading = LeadingTerm(own.name, own.is_by_row)  # not scaled, so that all processes count alike
         self._has_begun = True

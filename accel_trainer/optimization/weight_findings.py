@@ -65,6 +65,8 @@ class Observation:
     is_empty: bool = False  # the loss stands for no loss, as `logits.sum() * 0` does
     floor: float = 0  # what all of the loss is divided by when its count is 0; 0 if there is no such number
     divides_by_read: bool = False  # by a count that Python has read
+    # A plain 0 may be a true result, such as an error rate from Python. It is empty only beside a known leading term.
+    is_constant: bool = False
 
     def term(self, name: str) -> SeenTerm | None:
         return next((term for term in self.terms if term.name == name and term.kind is Kind.MEAN), None)
@@ -116,7 +118,10 @@ def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: S
     """Bring what the tracer saw to the host. `guessed` is the weight by the rule `guess`."""
     terms = tracer.terms_of(loss)
     if _are_times_0(terms) and isinstance(loss, torch.Tensor) and loss.numel() == 1 and not loss.item():
-        return Observation(samples, float(guessed), is_compiled=tracer.saw_compiled_loss, is_empty=True)
+        is_constant = not terms and not loss.requires_grad
+        return Observation(
+            samples, float(guessed), is_compiled=tracer.saw_compiled_loss, is_empty=True, is_constant=is_constant
+        )
     seen = []
     for name, term in _named(terms):
         if Origin.BATCH | Origin.PARAMETERS not in term.origin:

@@ -250,3 +250,11 @@ def test_gathered_negatives_give_one_processs_gradient_with_uneven_and_empty_sha
 def test_gathering_within_micro_batches_is_reported(caplog):
     contrast(micro_batch_size=4)
     assert len([text for text in warnings_in(caplog) if "gather_rows" in text]) == 1
+
+
+def test_an_evaluation_loss_that_python_computes_counts_also_when_it_is_0():
+    class ErrorRate(Regressor):
+        def eval_step(self, batch):
+            return torch.tensor(sum(index >= 6 for index in batch["id"].tolist()) / len(batch["id"]))
+
+    assert ErrorRate(mlp(), config=settings(data={"batch_size": 2})).evaluate(points(8))["loss"] == 0.25
