@@ -18,7 +18,6 @@ from accel_trainer.checks.report import Row, format_report, some_of
 from accel_trainer.checks.trials import STEPS, Trial, Trials
 from accel_trainer.errors import AccelTrainerError, DataError
 from accel_trainer.loop.session import Session
-from accel_trainer.optimization.optimizers import parameters_of
 
 TRAINS, RESUME, WORKERS = f"{STEPS} steps run", "a resume gives the same bits", "workers change nothing"
 EVALUATIONS, PARAMETERS = "two evaluations agree", "every trainable parameter is trained"
@@ -97,7 +96,7 @@ def _check_parameters(trials: Trials, launch: Trial) -> Row:
     """A whole model without an optimizer, such as a teacher, is meant to stay as it is."""
     assert trials.session.training is not None
     engine = trials.session.training.engine
-    optimized = set().union(*(parameters_of(scheduled.optimizer) for scheduled in engine.optimizers))
+    optimized = engine.optimized_parameters()
     own = {parameter for updater in engine.updaters.values() for parameter in updater.model.parameters}
     trainable = {name: p for name, p in trials.models.root.named_parameters() if p.requires_grad and p in own}
     with_gradient = set().union(*distributed.gather(launch.with_gradient))

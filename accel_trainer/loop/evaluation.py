@@ -18,6 +18,7 @@ from accel_trainer.loop.session import Session
 from accel_trainer.optimization.losses import call_model, loss_in, scalars_to_log
 from accel_trainer.optimization.model import as_own_loss
 from accel_trainer.parallel.lockstep import uneven_forward_passes
+from accel_trainer.parallel.meta import local_part
 from accel_trainer.seeding import borrowed_generators
 from accel_trainer.watchdog import activity
 
@@ -142,7 +143,7 @@ def _weights_of(session: Session, checkpoint: Checkpoint) -> Iterator[int | None
     session.sync_and_reshard()
     session.models.sync_buffers()
     # On the host, so that this needs no more device memory than training does.
-    live = [_local(tensor) for tensor in (*root.parameters(), *root.buffers())]
+    live = [local_part(tensor) for tensor in (*root.parameters(), *root.buffers())]
     backups = [tensor.to("cpu", copy=True) for tensor in live]
     try:
         load_checkpoint_weights(root, path)
@@ -151,7 +152,3 @@ def _weights_of(session: Session, checkpoint: Checkpoint) -> Iterator[int | None
         session.models.reshard()
         for tensor, backup in zip(live, backups, strict=True):
             tensor.copy_(backup)
-
-
-def _local(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()

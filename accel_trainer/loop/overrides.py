@@ -15,7 +15,6 @@ from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.optimization.engine import OptimizationEngine
 from accel_trainer.optimization.model import ModelView
-from accel_trainer.optimization.optimizers import parameters_of
 
 logger = main_logger(__name__)
 
@@ -163,7 +162,7 @@ def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: Optim
 
 def unoptimized_parameters(engine: OptimizationEngine) -> Iterator[str]:
     """Once `on_fit_start` has run, since it may freeze them. A whole model without an optimizer is deliberate."""
-    optimized = set().union(*(parameters_of(scheduled.optimizer) for scheduled in engine.optimizers))
+    optimized = engine.optimized_parameters()
     for model, updater in engine.updaters.items():
         named = updater.model.module.named_parameters(prefix=model)
         if missing := [name for name, parameter in named if parameter.requires_grad and parameter not in optimized]:

@@ -62,7 +62,7 @@ class OptimizationEngine:
     def has_newly_trainable_parameters(self) -> bool:
         """Whether a parameter that was frozen when the optimizers were built is trainable now, and in none of them."""
         unfrozen = {parameter for parameter in self._frozen_at_start if parameter.requires_grad}
-        return bool(unfrozen and unfrozen - self._optimized_parameters())
+        return bool(unfrozen and unfrozen - self.optimized_parameters())
 
     @contextmanager
     def as_first_built(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class OptimizationEngine:
         """
         for scheduled in self.optimizers:
             scheduled.reset_rates()
-        frozen_since = [p for p in self._optimized_parameters() - set(self._frozen_at_start) if not p.requires_grad]
+        frozen_since = [p for p in self.optimized_parameters() - set(self._frozen_at_start) if not p.requires_grad]
         _unfreeze(frozen_since)
         try:
             yield
@@ -191,7 +191,7 @@ class OptimizationEngine:
                 updater.spikes.load_state_dict(state["spikes"][name])
         self.stored_precision = state.get("precision")
 
-    def _optimized_parameters(self) -> set[torch.Tensor]:
+    def optimized_parameters(self) -> set[torch.Tensor]:
         return set().union(*(parameters_of(scheduled.optimizer) for scheduled in self.optimizers))
 
     def _optimizer_counts(self) -> dict[str, int]:
