@@ -13,7 +13,7 @@ import numpy as np
 
 from accel_trainer.data.checksums import content_checksum, legacy_checksum
 from accel_trainer.data.plan import Plan, plan_from_batches
-from accel_trainer.data.samples import announce_epoch, is_in_memory, length_of, lengths_attribute
+from accel_trainer.data.samples import announce_epoch, is_in_memory, length_of, lengths_attribute, only_stacks_tensors
 from accel_trainer.data.source import Position, Source, StepPlan
 from accel_trainer.data.subsets import choose_subset, spread_indices
 from accel_trainer.data.workers import map_in_workers, stopped_iteration
@@ -132,6 +132,7 @@ class IndexedSource(Source):
         if self.set_epoch(epoch):
             self.measured = None
         self.lengths = self.read_lengths()
+        self.loading_may_draw = not only_stacks_tensors(self.data, self.collate_fn)
 
     def read_lengths(self) -> np.ndarray | None:
         lengths = lengths_attribute(self.data)

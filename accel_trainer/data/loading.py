@@ -54,7 +54,10 @@ def _load_step(source: Source, task: _Task) -> StepBatches:
     """The part of loading that a worker can do."""
     step = StepBatches([], [], 0, 0)
     for seed, items, is_dummy in task:
-        samples, batch = source.generators.run(seed, _fetch_and_collate, source, items)
+        if source.loading_may_draw:
+            samples, batch = source.generators.run(seed, _fetch_and_collate, source, items)
+        else:  # seeding takes about as long as stacking a small batch
+            samples, batch = _fetch_and_collate(source, items)
         step.batches.append(batch)
         step.sizes.append(0 if is_dummy else len(items))
         if not is_dummy:

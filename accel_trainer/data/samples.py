@@ -51,6 +51,16 @@ def is_in_memory(dataset: Any) -> bool:
     return type(dataset) in (list, tuple, range, TensorDataset, torch.Tensor, np.ndarray)
 
 
+def only_stacks_tensors(dataset: Any, collate_fn: Any) -> bool:
+    """Whether making a batch is known to run none of the user's code."""
+    is_default = collate_fn is collate or collate_fn is default_collate
+    if not is_default or not is_in_memory(dataset) or not len(dataset):
+        return False
+    sample = dataset[0]
+    fields = sample.values() if type(sample) is dict else sample if type(sample) is tuple else [sample]
+    return all(type(field) in (torch.Tensor, np.ndarray, int, float) for field in fields)
+
+
 def length_of(sample: Any) -> int:
     try:
         return len(sample["input_ids"])

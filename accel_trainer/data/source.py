@@ -48,6 +48,7 @@ class StepPlan:
 
 class Source(ABC):
     kind: str  # for messages; checkpoints store it too
+    loading_may_draw = True  # whether fetching and collating run code that could draw random numbers
 
     def __init__(self, data: Any, collate_fn: Collator, config: DataConfig, seed: int, layout: Layout) -> None:
         self.data = data

@@ -12,6 +12,7 @@ from accel_trainer.config.schema import ScheduleConfig
 from accel_trainer.devices import fused_adam_can_skip
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
+from accel_trainer.optimization.fused_adam import DirectStep
 from accel_trainer.optimization.schedules import RunLength, Schedule
 from accel_trainer.state import TrainState
 
@@ -42,6 +43,7 @@ class ScheduledOptimizer:
             group.get("fused") and all(map(fused_adam_can_skip, {parameter.device for parameter in group["params"]}))
             for group in optimizer.param_groups
         )
+        self._direct_step = DirectStep.of(optimizer)
 
     def before_step(self, finished_steps: int, tokens: int) -> None:
         if self._schedule is not None:
@@ -50,12 +52,17 @@ class ScheduledOptimizer:
     def step_unless(self, skipped: torch.Tensor) -> None:
         """Only fused Adam can skip without the host waiting for the device to say whether it should."""
         optimizer: Any = self.optimizer
-        if self._skips_on_device:
-            optimizer.found_inf = skipped
+        flag = skipped if self._skips_on_device and not skipped.is_cpu else None
+        if flag is None and skipped.item():
+            return
+        if self._direct_step is not None and self._direct_step.try_step(flag):
+            return
+        if flag is None:
+            optimizer.step()
+        else:
+            optimizer.found_inf = flag
             optimizer.step()
             del optimizer.found_inf
-        elif not skipped.item():
-            optimizer.step()
 
     def after_step(self, state: TrainState, ended_epoch: bool) -> None:
         if self.scheduler is None or self._follows_metric:

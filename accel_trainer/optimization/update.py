@@ -45,6 +45,8 @@ class Updater:
         self.spikes = SpikeDetector(accelerator.device) if config.skip_spikes else None
         self.updates_begun = 0  # counted from the point where an optimizer or the scaler may have changed
         self._accelerator, self._device, self._grad_clip = accelerator, accelerator.device, config.grad_clip
+        # Given a Python number, torch makes and casts a tensor at each call, which takes longer than the arithmetic.
+        self._fp32_clip_terms = torch.tensor([1e-6, config.grad_clip or 0], dtype=torch.float32, device="cpu").unbind()
         self._spans_devices = len({parameter.device for parameter in model.parameters}) > 1
 
     def update(self, loss_fn: LossFunction, batches: Sequence[Any], sizes: Sequence[int]) -> UpdateResult:
@@ -55,7 +57,8 @@ class Updater:
             for scheduled in self.optimizers:
                 scaler.unscale_(scheduled.optimizer)
         grad_norm = self._normalize_and_clip(to_mean)
-        skipped = (grad_norm + loss).mul_(0).nan_to_num_(1.0).float()  # 0 x anything finite is 0, and otherwise NaN
+        total = grad_norm + loss
+        skipped = (total - total).nan_to_num_(1.0).float()  # x - x is 0 for a finite x, and otherwise NaN
         if self.spikes is not None:
             skipped = torch.maximum(skipped, self.spikes.is_spike(grad_norm))
         for scheduled in self.optimizers:
@@ -75,22 +78,22 @@ class Updater:
         ]
         if not gradients:
             raise TrainingError("the loss gave no gradient to any parameter of the optimizer that should be updated")
-        with torch.no_grad():
-            if self.model.strategy.is_sharded:
-                norm, gradients = sharded_norm(gradients), [local_part(gradient) for gradient in gradients]
-            elif self._spans_devices:  # as `device_map="auto"` leaves a model
-                norms = [torch.linalg.vector_norm(gradient).to(self._device) for gradient in gradients]
-                norm = torch.linalg.vector_norm(torch.stack(norms))
-            else:
-                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            factor = to_mean
-            if to_mean is not None:
-                norm = norm * to_mean
-            if self._grad_clip is not None:
-                clip = norm.add(1e-6).reciprocal_().mul_(self._grad_clip).clamp_(max=1.0)
-                factor = clip if to_mean is None else clip * to_mean
-            if factor is not None:
-                self._multiply(gradients, factor)
+        if self.model.strategy.is_sharded:
+            norm, gradients = sharded_norm(gradients), [local_part(gradient) for gradient in gradients]
+        elif self._spans_devices:  # as `device_map="auto"` leaves a model
+            norms = [torch.linalg.vector_norm(gradient).to(self._device) for gradient in gradients]
+            norm = torch.linalg.vector_norm(torch.stack(norms))
+        else:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        factor = to_mean
+        if to_mean is not None:
+            norm = norm * to_mean
+        if self._grad_clip is not None:
+            epsilon, limit = self._fp32_clip_terms if norm.dtype == torch.float32 else (1e-6, self._grad_clip)
+            clip = norm.add(epsilon).reciprocal_().mul_(limit).clamp_(max=1.0)
+            factor = clip if to_mean is None else clip * to_mean
+        if factor is not None:
+            self._multiply(gradients, factor)
         return norm
 
     def _multiply(self, gradients: list[torch.Tensor], factor: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest.mock import Mock
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRan
 from accel_trainer import AccelTrainerError, Trainer
 from accel_trainer.data.samples import collate
 from accel_trainer.data.transfer import Transfer
+from tests.data.helpers import training_data
 from tests.support.toys import At, Recording, Regressor, Tagger, mlp, pad, points, records, settings, texts, trained
 
 
@@ -116,3 +117,22 @@ def test_a_dataloader_that_would_be_silently_changed_is_refused():
         Regressor(mlp(), DataLoader(data, sampler=DistributedSampler(data, 2, 0)), config=settings())
     with pytest.raises(AccelTrainerError, match=r"data\.batch_size"):
         Regressor(mlp(), DataLoader(data, batch_size=2), config=settings(data={"batch_size": 4}))
+
+
+class AugmentedOnRead(UserDict):
+    def __getitem__(self, key):
+        return super().__getitem__(key) + torch.rand(())
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_list_whose_samples_draw_random_numbers_is_seeded_for_each_batch(is_nested):
+    def loaded(global_seed):
+        sample = AugmentedOnRead(x=torch.zeros(2))
+        feed = training_data([{"inner": sample} if is_nested else sample] * 4, None, batch_size=2)
+        feed.next()
+        feed.advance()
+        torch.manual_seed(global_seed)
+        (batch,) = feed.next().batches
+        return (batch["inner"] if is_nested else batch)["x"]
+
+    assert loaded(1).any() and torch.equal(loaded(1), loaded(2))

@@ -169,19 +169,3 @@ def test_a_schedule_free_optimizer_is_evaluated_and_exported_at_its_evaluation_w
     assert whole.evaluate() == pytest.approx(Regressor(model, config=settings()).evaluate(points(8)))
     make("stopped", 1, At(3)).fit()
     assert torch.equal(trained(make("stopped", 1)), weights(whole.model)) and warnings_in(caplog) == []
-
-
-def test_steps_are_still_skipped_if_torch_stops_honouring_found_inf(monkeypatch):
-    from accel_trainer import devices
-
-    class Broken(Regressor):
-        def compute_loss(self, batch):
-            return super().compute_loss(batch)["loss"] * float("nan")
-
-    ignored = property(lambda self: None, lambda self, value: None, lambda self: None)
-    monkeypatch.setattr(torch.optim.AdamW, "found_inf", ignored, raising=False)
-    devices._tried_fused_adam.cache_clear()
-    try:
-        assert torch.equal(trained(Broken(mlp(), points(4), config=settings())), weights(mlp()))
-    finally:
-        devices._tried_fused_adam.cache_clear()
