@@ -127,8 +127,9 @@ def take_turn(side: Side, workload: Workload, start: torch.nn.Module, options: a
     """Train on one epoch, and note the figures in `side`."""
     accumulation, model = len(side.steps[0].batches), deepcopy(start)
     smallest = Step([[int(workload.lengths.argmin())]] * accumulation)
-    # A GPU and the compiler must have met the shapes. On a CPU it is enough that the optimizer has its state.
-    warm_up = side.steps if options.compile or not distributed.wants_cpu() else [smallest]
+    # A GPU and the compiler must have met the shapes. On a CPU one step is enough: it makes the optimizer's state, and
+    # holds our start-up checks.
+    warm_up = side.steps if options.compile or not distributed.wants_cpu() else side.steps[:1]
     batches = [batch for step in (*warm_up, *side.steps, smallest) for batch in step.batches]
     watch = Stopwatch(len(warm_up), len(side.steps))
     job = Job(
