@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 90.0  # the longest that training waits for a service that gives no answer, at the start and at the end
 MAX_QUEUED = 100_000
+_FAILURES = (Exception, SystemExit)  # a client's `sys.exit` would end its thread without a word
 
 
 def check_trackers(names: list[str]) -> None:
@@ -78,7 +79,7 @@ class Service:
             self._client.start()
             if not self._is_abandoned:
                 self._accelerator.trackers.append(self._client.tracker)
-        except Exception as error:
+        except _FAILURES as error:
             self._warn(f"could not start ({error}), so training goes on without it")
             return
         else:
@@ -93,7 +94,7 @@ class Service:
         try:
             method(*args)
             self._last_success = time.monotonic()
-        except Exception as error:
+        except _FAILURES as error:
             self._warn(f"{consequence} ({error})")
 
     def _wait_until(self, is_done: Callable[[float], bool]) -> bool:

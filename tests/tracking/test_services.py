@@ -73,11 +73,12 @@ def record_four_steps(*trackers):
     return started
 
 
-def test_a_tracker_that_fails_costs_one_warning_and_leaves_the_others_working(monkeypatch, capsys):
+@pytest.mark.parametrize("error", [ConnectionError, SystemExit])
+def test_a_tracker_that_fails_costs_one_warning_and_leaves_the_others_working(monkeypatch, capsys, error):
     def fail_at(*failing):
         def before_call(call):
             if (call[0] if isinstance(call, tuple) else call) in failing:
-                raise ConnectionError("no route")
+                raise error("no route")
 
         return before_call
 
