@@ -61,6 +61,8 @@ def is_secret_name(name: object, value: Any = "text") -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower()
     if _TOKEN_NAME.search(words):
         return isinstance(value, str) and not _VOCABULARY_NAME.search(words) and not _SPECIAL_TOKEN.fullmatch(value)
+    if words.rpartition("_")[2] == "pwd":  # a password, unless it is a working directory
+        return name != "PWD" and not str(value).startswith(("/", ".", "~"))
     return bool(_SECRET_NAME.search(words))
 
 

@@ -37,7 +37,7 @@ _NAME_IN_CODE = re.compile(
 _ARGUMENT_NAME = re.compile(r"""(?<=["'])(?:[\w-]+\.)*([\w-]{1,80})=""")
 _ARGUMENT_VALUE = re.compile(r"""(?=[^"'\s]*\d)[^"'\s{}<>]{8,}(?=["'])""")
 _VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{\{.*\}\}|\$\(.*")
-_SECRET_WORD = re.compile(r"secret|passw|passphrase|credential|auth|cookie|key|token", re.IGNORECASE)
+_SECRET_WORD = re.compile(r"secret|passw|passphrase|pwd|credential|auth|cookie|key|token", re.IGNORECASE)
 
 
 def scrub_file(name: str, text: str, secrets: Iterable[str], *, is_config: bool) -> str | None:

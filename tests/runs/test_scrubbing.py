@@ -73,7 +73,7 @@ run: export API_KEY="a q7z"
 """,
     "a.json": '{"kept": 1, "credentials": {"a": ["q7z"]},\n\t"password":\n"a \\" q7z"}',
     "a.toml": 'kept = 1\npassword = """\nq7z\n"""\napi_key = [\n  "q7z",\n]\n# secret = "q7z"\n',
-    "a.ini": "[a]\nkept = 1\npassword = two q7z\n  q7z\n",
+    "a.ini": "[a]\nkept = 1\npassword = two q7z\n  q7z\ndb_pwd = q7z\n",
     "a.sh": 'kept=1\nexport API_KEY="a q7z"\ncurl -H "Authorization: Bearer q7z" --password q7z\nTOKEN=a,q7z\n',
     "Dockerfile": "ENV kept 1\nENV HF_TOKEN q7z\n",
     "a.py": 'kept = 1\nlogin(api_key="q7zq7zq7z")\nheaders = {"Authorization": "Bearer q7zq7zq7z"}\n',
@@ -94,6 +94,7 @@ def test_a_file_keeps_everything_but_its_secrets(name):
     [
         ("a.yaml", "api_key: ${oc.env:KEY}\nmask_token: <mask>\ntoken: null\nmax_tokens: 5  # tokens: many\n"),
         ("a.yaml", "{% if a %}\ntokenizer: [\n"),
+        ("Makefile", "PWD := $(shell pwd)\n"),
         ("a.json", '{"pad_token":   "<pad>", "use_auth": true}'),
         ("a.sh", 'export HF_TOKEN="$TOKEN"\ngit clone https://me:$TOKEN@host/repo\nKEY=$(cat key)\n'),
         ("a.py", 'token = "[CLS]"\nurl = f"https://{user}:{password}@host?key={key}"\nf(password=password, a=1)\n'),
