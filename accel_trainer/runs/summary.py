@@ -31,9 +31,10 @@ def summarize(run: Path) -> dict[str, Any]:
     status = read_json(run / "status.json")
     number, name = catalog.number_and_name(run)
     state, step = status.get("state", "new"), status.get("step", 0)
-    if state == "running":
+    if state in ("running", "stalled"):
         step = max(step, _last_logged_step(run))
-        state = "running" if is_locked(run) else "died"
+    if state == "running" and not is_locked(run):
+        state = "died"
     return {
         "number": number,
         "name": name,

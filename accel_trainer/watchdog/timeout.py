@@ -3,6 +3,7 @@
 A thread would not do: it stops with a process that is frozen, and cannot run while a C extension holds the GIL.
 """
 
+import json
 import mmap
 import os
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from accel_trainer.files import write_atomically
 from accel_trainer.watchdog import progress, report
 from accel_trainer.watchdog.monitor import Monitor, attempt, split_stacks, without_control_characters
 
@@ -59,6 +61,7 @@ class TimeoutMonitor(Monitor):
         if self.is_reporter(statuses):
             text = f"{summary}\n{report.details(statuses, self.world_size)}"
             self.write_to_log(text)
+            attempt(self._mark_as_stalled)
             self._print(text)
             self.status = replace(self.status, has_reported=True)
             if self.world_size > 1:
@@ -71,6 +74,14 @@ class TimeoutMonitor(Monitor):
             self._wait_for_report()
         self._end_process([*descendants, *self._descendants()])
         self.stopping.set()
+
+    def _mark_as_stalled(self) -> None:
+        """For `accel-trainer list`, which could otherwise only say that the run died."""
+        path = self.run_dir / "status.json"
+        with suppress(ValueError):
+            status = json.loads(path.read_bytes())
+            if isinstance(status, dict) and status.get("state") == "running":
+                write_atomically(path, json.dumps(status | {"state": "stalled"}, indent=2) + "\n")
 
     def _wait_for_report(self) -> None:
         """The launcher kills every process once the first one has ended."""

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from accel_trainer import Callback, distributed
+from accel_trainer.runs.summary import summarize
 from accel_trainer.watchdog import Watchdog, activity, heartbeat, long_waits, progress
 from accel_trainer.watchdog.context import EXIT_CODE
 from tests.support.processes import Job, join_group, run_processes
@@ -69,6 +70,7 @@ def sleep_while_an_upload_moves():
 def stall_alone(stall):
     folder = Path(stall.__name__)
     folder.mkdir()
+    (folder / "status.json").write_text('{"state": "running", "step": 3}')
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as a loader worker does
     multiprocessing.Process(target=sleep_for_ever).start()
     with Watchdog(folder, 1):
@@ -86,6 +88,7 @@ def test_one_process_is_ended_however_it_stalls():
         assert log.count("no progress for 1 s (train.timeout): rank 0 stalled") == 1 and "in: a training step" in log
         assert ("SIGSTOP" if stall is freeze else f"in {stall.__name__}") in log
         assert_nothing_is_left(stall.__name__)
+        assert summarize(Path(stall.__name__))["state"] == "stalled"
 
 
 class Fault(Callback):
