@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from accel_trainer.tracking.tracker import Tracker as Tracker
     from accel_trainer.trainer import Trainer as Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "AccelTrainerError": "errors",
