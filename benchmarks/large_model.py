@@ -105,7 +105,7 @@ def stages(sizes: dict[str, int], folder: Path, shards: int) -> list[Row]:
     trainer = trainer_in("first")
     with stage("resume", 3):
         session_of(trainer).prepare()
-    with stage("save in the background, from a host copy", 0, has_target=False):
+    with stage("save in the background, the default", 0):
         save_again(trainer)
     with stage("export", 0):
         trainer.export(folder / "export", "latest")

@@ -117,7 +117,7 @@ class Checkpoints:
         distributed.on_all(lambda: self._capture(objects).sharded)
 
     def save(self, step: int, objects: Mapping[str, Any], metric: SupportsFloat | None = None) -> Path:
-        """Returns the checkpoint's future path as soon as the state is copied. `wait` blocks until it is there."""
+        """Returns the checkpoint's future path as soon as the state may change. `wait` blocks until it is there."""
         step, objects = _as_step(step), self._with_generators(objects)
         self.wait()
         self._inherit_best(step)
@@ -127,6 +127,8 @@ class Checkpoints:
         draft, self._best = distributed.on_main(lambda: (changes.new_draft(path), self._best_to_store(step)))
         prepared: list[Save] = []
         distributed.on_all(lambda: prepared.append(self._prepare(step, objects, path, draft)))
+        if self._buffers is not None:
+            prepared[0].write_uncopied()
         self._save, self._open_step, self._has_saved = prepared[0], step, True
         self._second_models.saving(step, objects)
         # Not a daemon: a program that ends without `wait` still finishes its checkpoint.
@@ -249,7 +251,7 @@ class Checkpoints:
         if self._buffers is None:
             wait_for_devices(tensor for file in snapshot.files.values() for tensor in file.tensors.values())
         else:
-            self._buffers.copy_to_host(snapshot.files.values())
+            self._buffers.copy_to_host(file for file in snapshot.files.values() if file.is_copied)
         rank, count = (distributed.rank(), distributed.world_size()) if distributed.has_group() else (0, 1)
         state = {"format": FORMAT, "step": step, **_best_fields(step, best), "objects": snapshot.entries}
         rotate = partial(self._rotate, step, path, best)

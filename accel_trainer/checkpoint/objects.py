@@ -30,6 +30,7 @@ class TensorFile:
     tensors: dict[str, torch.Tensor]
     metadata: dict[str, str]
     weights: list[str]  # the keys that must be finite
+    is_copied: bool = True  # for a background save; if not, it is written from the live tensors before training goes on
 
 
 @dataclass
@@ -81,7 +82,11 @@ def _add_own_share(snapshot: Snapshot, owner: str, tensors: dict[str, Any], para
         metadata["shards"] = json.dumps(places)
     if own:
         weights = [key for key in own if key in parameters]
-        snapshot.files[tensor_file_name(owner, rank if boxes else None)] = TensorFile(owner, own, metadata, weights)
+        # A sharded model is one that memory limits, and its optimizer's state is larger than its weights. A copy of
+        # shards that are on a device takes nothing from that device, so those are always copied.
+        is_copied = bool(parameters) or not any(own[key].is_cpu for key in boxes.keys() & own.keys())
+        name = tensor_file_name(owner, rank if boxes else None)
+        snapshot.files[name] = TensorFile(owner, own, metadata, weights, is_copied)
 
 
 def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: FrozenBase | None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -44,22 +45,47 @@ _MAX_OPEN_FILES = 32  # for each reader; a checkpoint of hundreds of processes w
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
     """Write, checksum and fsync in one pass."""
     digest, size = hashlib.sha256(), 0
-    # Unbuffered, so that a loader worker forked meanwhile has nothing of ours to flush.
-    with path.open("xb", buffering=0) as file:
+    with create_file(path) as file:
         for chunk in chunks:
             digest.update(chunk)
             size += len(chunk)
-            rest = memoryview(chunk)
-            while rest:
-                rest = rest[file.write(rest[:BLOCK_BYTES]) :]
-                heartbeat()
-            del chunk, rest  # the next may be computed on demand, and need not share the memory with this one
+            write_whole(file, chunk)
+            del chunk  # the next may be computed on demand, and need not share the memory with this one
         os.fsync(file.fileno())
     return {"size": size, "sha256": digest.hexdigest()}
 
 
+def create_file(path: Path) -> FileIO:
+    """Unbuffered, so that a loader worker forked meanwhile has nothing of ours to flush."""
+    return path.open("x+b", buffering=0)
+
+
+def write_whole(file: FileIO, chunk: bytes | memoryview) -> None:
+    rest = memoryview(chunk)
+    while rest:
+        rest = rest[file.write(rest[:BLOCK_BYTES]) :]
+        heartbeat()
+
+
+def checksum_and_flush(file: FileIO) -> Entry:
+    """The slow part of `write_file`, for a file that has been written already."""
+    digest = hashlib.sha256()
+    file.seek(0)
+    while block := file.read(1 << 20):
+        digest.update(block)
+        heartbeat()
+    os.fsync(file.fileno())
+    return {"size": file.tell(), "sha256": digest.hexdigest()}
+
+
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | LazyTensor], metadata: Mapping[str, str]) -> Entry:
-    """Write a safetensors file, one tensor at a time.
+    return write_file(path, serialize(tensors, metadata))
+
+
+def serialize(
+    tensors: Mapping[str, torch.Tensor | LazyTensor], metadata: Mapping[str, str]
+) -> Iterator[bytes | memoryview]:
+    """The content of a safetensors file, one tensor at a time.
 
     The library's `save_file` would break the bound on memory: it brings all of a file's tensors to the host at once,
     and tied ones would have to be cloned. It also ignores the umask, orders the metadata at random (`store.is_ours`
@@ -75,7 +101,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor | LazyTensor], 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     data = (_raw_bytes(tensors[key]) for key in widest_first if math.prod(tensors[key].shape))
-    return write_file(path, itertools.chain([len(text).to_bytes(8, "little"), text], data))
+    return itertools.chain([len(text).to_bytes(8, "little"), text], data)
 
 
 def _raw_bytes(tensor: torch.Tensor | LazyTensor) -> memoryview:

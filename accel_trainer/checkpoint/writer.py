@@ -11,7 +11,9 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from accel_trainer.checkpoint import folder
 from accel_trainer.checkpoint.manifest import MANIFEST, STATE, Entry, render_manifest
 from accel_trainer.checkpoint.names import some_of
 from accel_trainer.checkpoint.objects import TensorFile
-from accel_trainer.checkpoint.tensor_files import write_file, write_tensors
+from accel_trainer.checkpoint.tensor_files import checksum_and_flush, create_file, serialize, write_file, write_tensors, write_whole
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import write_atomically
 from accel_trainer.watchdog import heartbeat
@@ -54,6 +56,23 @@ class Save:
     done: threading.Event = field(default_factory=threading.Event)
     exiting: threading.Event = field(default_factory=threading.Event)
     abandoned: threading.Event = field(default_factory=threading.Event)
+    # These stay open until they are flushed, since on NFS closing a file waits for its data to reach the server.
+    _unflushed: dict[str, FileIO] = field(default_factory=dict)
+    _early_error: Exception | None = None
+
+    def write_uncopied(self) -> None:
+        """On the training thread, before `run`: hand the files whose tensors are still the live ones to the system.
+
+        `run` reports a failure here like one of its own, so that every process hears of it and the draft is removed.
+        """
+        try:
+            for name in [name for name, file in self.files.items() if not file.is_copied]:
+                self.draft.mkdir(parents=True, exist_ok=True)
+                file, self._unflushed[name] = self.files.pop(name), create_file(self.draft / name)
+                for chunk in serialize(file.tensors, file.metadata):
+                    write_whole(self._unflushed[name], chunk)
+        except Exception as error:
+            self._early_error = error
 
     def run(self) -> None:
         try:
@@ -65,6 +84,7 @@ class Save:
             self.error = self._explain(error)
         finally:
             self.files = {}
+            self._close_unflushed()
             self.share_done.set()
             self.done.set()
 
@@ -95,19 +115,34 @@ class Save:
             write_file(self.draft / MANIFEST, [render_manifest(files)])
             folder.commit(self.draft, self.path)
         except BaseException:
+            self._close_unflushed()
             shutil.rmtree(self.draft, ignore_errors=True)
             raise
         self.committed = True
         self.on_committed()
 
     def _write_share(self) -> dict[str, Entry]:
+        if self._early_error is not None:
+            raise self._early_error
         for file in self.files.values():
             if bad := [key for key in file.weights if not _is_finite(file.tensors[key])]:
                 raise CheckpointError(
                     f'{self.path} was not saved: "{file.owner}" has NaN or infinite weights in {some_of(bad)}. '
                     "Earlier checkpoints are untouched; resume from one, perhaps with a lower learning rate."
                 )
-        return {name: write_tensors(self.draft / name, f.tensors, f.metadata) for name, f in self.files.items()}
+        entries = {}
+        for name in list(self._unflushed):
+            with self._unflushed.pop(name) as written:
+                entries[name] = checksum_and_flush(written)
+        for name, file in self.files.items():
+            entries[name] = write_tensors(self.draft / name, file.tensors, file.metadata)
+        return entries
+
+    def _close_unflushed(self) -> None:
+        """Only a save that has failed has any left."""
+        while self._unflushed:
+            with suppress(OSError):
+                self._unflushed.popitem()[1].close()
 
     def _await_share(self, rank: int) -> dict[str, Entry]:
         receipt, size, last_growth = self._receipt(rank), 0, time.monotonic()

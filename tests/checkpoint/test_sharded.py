@@ -1,6 +1,8 @@
 """FSDP2 and DDP on real gloo processes."""
 
 import os
+import resource
+import threading
 from pathlib import Path
 
 import pytest
@@ -97,9 +99,32 @@ def test_a_checkpoint_moves_between_layouts_and_process_counts():
         load_into(model, sharded)
 
 
+def _train_while_the_writer_is_held_up():
+    """Only the weights are copied. The other shards are in the draft when `save` returns, and nothing is flushed."""
+    objects = build("fsdp", seed=0)
+    train(objects["model"], objects["optimizer"])
+    expected, checkpoints = whole(objects), Checkpoints("held", random_state=False)
+    release, fsync = threading.Event(), os.fsync
+    os.fsync = lambda descriptor: release.wait(60) and fsync(descriptor)
+    path = checkpoints.save(1, objects)
+    written = {file.name.split(".")[0] for file in Path("held").glob(f".*/*-{distributed.rank():05d}.safetensors")}
+    train(objects["model"], objects["optimizer"])
+    for average in objects["ema"].state.values():
+        average.zero_()
+    assert written == {"optimizer", "ema"} and not path.exists()
+    assert {owner for owner, _ in checkpoints._buffers._buffers} == {"model"}
+    distributed.barrier()
+    release.set()
+    checkpoints.load(objects)
+    os.fsync = fsync
+    assert_same(whole(objects), expected)
+
+
 def _resume_on_the_same_processes(background):
     join_group()
     checkpoints, objects = Checkpoints("c", background=background), build("fsdp", seed=0)
+    if background:
+        _train_while_the_writer_is_held_up()
     torch.manual_seed(distributed.rank())
     for step in (1, 2):
         train(objects["model"], objects["optimizer"])
@@ -146,6 +171,13 @@ def _fail_on_one_process(layout, culprit):
     os.fsync = full_disk if mine else fsync
     attempt()
     os.fsync = fsync
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    objects["large"] = Holder(torch.zeros(2, 50_000))
+    if layout == "fsdp":  # written before `save` returns
+        objects["large"].state = DTensor.from_local(torch.zeros(1, 50_000), init_device_mesh("cpu", (2,)), [Shard(0)])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]) if mine else limits)
+    attempt()
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     if mine:
         weight = next(objects["model"].parameters()).detach()
         (weight.to_local() if layout == "fsdp" else weight).fill_(torch.nan)
@@ -158,7 +190,8 @@ def _fail_on_one_process(layout, culprit):
 @pytest.mark.parametrize(("layout", "culprit"), [("fsdp", 0), ("fsdp", 1), ("ddp", 0)])
 def test_one_process_failing_to_write_is_an_error_on_all(layout, culprit):
     for messages, steps, latest in run_processes(_fail_on_one_process, layout, culprit):
-        for message, cause in zip(messages, ["No space left", "NaN or infinite", "cannot be stored"], strict=True):
+        causes = ["No space left", "File too large", "NaN or infinite", "cannot be stored"]
+        for message, cause in zip(messages, causes, strict=True):
             assert cause in message
         assert (steps, latest) == ([1], "checkpoint-1")
 
