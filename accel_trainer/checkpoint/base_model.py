@@ -9,13 +9,14 @@ from torch import nn
 
 from accel_trainer.checkpoint.frozen import fingerprints
 from accel_trainer.checkpoint.names import ModuleView
-from accel_trainer.checkpoint.shards import local_box, local_part
+from accel_trainer.checkpoint.shards import local_box
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.checkpoint.weight_files import weight_files
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations import export_peft as peft
 from accel_trainer.integrations.export import from_stored_names, never_saved, pretrained_folder, resized_embeddings
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.parallel.dtensors import local_part
 
 # For each base tensor that an adapter relies on, its fingerprint while it has the pretrained values, or else None.
 Baseline = dict[str, str | None]

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import DTYPE_CODES
 from accel_trainer.errors import CheckpointError
+from accel_trainer.parallel.dtensors import is_sharded
 
 _COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"$dict": dict, "$ordered": OrderedDict, "$counter": Counter}

@@ -23,7 +23,6 @@ from accel_trainer.checkpoint.export_formats import members_of, stored_adapter, 
 from accel_trainer.checkpoint.export_weights import ExportWeights, cast
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.reader import StoredCheckpoint
-from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import write_tensors
 from accel_trainer.checkpoint.tokenizer import save_tokenizer as save_tokenizer
 from accel_trainer.checkpoint.tokenizer import saved_tokenizer, write_tokenizer
@@ -43,6 +42,7 @@ from accel_trainer.integrations.export import (
 from accel_trainer.integrations.export_conversion import apply_conversion
 from accel_trainer.integrations.export_merge import merge_adapters
 from accel_trainer.integrations.export_tensors import LazyTensor, substituted
+from accel_trainer.parallel.dtensors import is_sharded
 
 logger = logging.getLogger(__name__)
 

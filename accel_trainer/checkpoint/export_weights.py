@@ -12,9 +12,9 @@ from accel_trainer.checkpoint.export_formats import prefix_of
 from accel_trainer.checkpoint.frozen import fingerprints
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.reader import StoredCheckpoint
-from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.export_tensors import Index, LazyTensor
+from accel_trainer.parallel.dtensors import is_sharded
 
 logger = logging.getLogger(__name__)
 

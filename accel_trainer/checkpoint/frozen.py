@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from accel_trainer import distributed
-from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part
+from accel_trainer.checkpoint.shards import local_box
+from accel_trainer.parallel.dtensors import is_sharded, local_part
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 22

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel_trainer.checkpoint.shards import is_sharded
+from accel_trainer.parallel.dtensors import is_sharded
 from accel_trainer.wrappers import bare_name
 
 

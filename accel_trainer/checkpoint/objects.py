@@ -16,10 +16,11 @@ from accel_trainer.checkpoint.manifest import FORMAT
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.optimizers import encode_optimizer, parameter_names, restore_optimizer
 from accel_trainer.checkpoint.reader import StoredCheckpoint, StoredObject, tensor_file_name
-from accel_trainer.checkpoint.shards import is_sharded, local_box, local_part, read_like
+from accel_trainer.checkpoint.shards import local_box, read_like
 from accel_trainer.checkpoint.strides import unusual_strides
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.parallel.dtensors import is_sharded, local_part
 
 logger = distributed.main_logger(__name__)
 

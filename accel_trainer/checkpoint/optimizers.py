@@ -8,9 +8,10 @@ import torch
 from accel_trainer.checkpoint.codec import Encoder
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.reader import StoredObject
-from accel_trainer.checkpoint.shards import is_sharded, replicated
+from accel_trainer.checkpoint.shards import replicated
 from accel_trainer.checkpoint.strides import dense_strides, unusual_strides, with_strides
 from accel_trainer.errors import CheckpointError
+from accel_trainer.parallel.dtensors import is_sharded
 
 
 def parameter_names(views: Mapping[str, ModuleView]) -> dict[int, str]:

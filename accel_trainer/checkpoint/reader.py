@@ -12,12 +12,13 @@ from accel_trainer import distributed
 from accel_trainer.checkpoint.codec import decode
 from accel_trainer.checkpoint.manifest import check_files, read_manifest
 from accel_trainer.checkpoint.names import some_of
-from accel_trainer.checkpoint.shards import is_sharded, read_like
+from accel_trainer.checkpoint.shards import read_like
 from accel_trainer.checkpoint.store import read_state
 from accel_trainer.checkpoint.strides import with_strides
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.parallel.dtensors import is_sharded
 
 logger = distributed.main_logger(__name__)
 

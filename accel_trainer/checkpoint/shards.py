@@ -7,6 +7,7 @@ import torch
 
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.parallel.dtensors import is_sharded
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,6 @@ class Box:
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
-
-
-def is_sharded(value: Any) -> bool:
-    # Importing DTensor to ask isinstance would cost every run a second.
-    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
 
 
 def local_box(tensor: Any) -> Box:

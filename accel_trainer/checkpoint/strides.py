@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from accel_trainer.checkpoint.shards import is_sharded
+from accel_trainer.parallel.dtensors import is_sharded
 
 
 def dense_strides(tensor: torch.Tensor) -> list[int]:

@@ -23,7 +23,14 @@ from accel_trainer.checkpoint import folder
 from accel_trainer.checkpoint.manifest import MANIFEST, STATE, Entry, render_manifest
 from accel_trainer.checkpoint.names import some_of
 from accel_trainer.checkpoint.objects import TensorFile
-from accel_trainer.checkpoint.tensor_files import checksum_and_flush, create_file, serialize, write_file, write_tensors, write_whole
+from accel_trainer.checkpoint.tensor_files import (
+    checksum_and_flush,
+    create_file,
+    serialize,
+    write_file,
+    write_tensors,
+    write_whole,
+)
 from accel_trainer.errors import CheckpointError
 from accel_trainer.files import write_atomically
 from accel_trainer.watchdog import heartbeat

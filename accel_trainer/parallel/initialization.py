@@ -23,8 +23,9 @@ from accel_trainer.integrations.meta import (
     initializes_through_the_library,
     library_initializers,
 )
+from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.parallel.layers import children_first, find_layers
-from accel_trainer.parallel.meta import Slot, local_part, meta_slots, slots_of
+from accel_trainer.parallel.meta import Slot, meta_slots, slots_of
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host
 from accel_trainer.watchdog import activity
 

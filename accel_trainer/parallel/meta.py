@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from accel_trainer.integrations.meta import is_offloaded
+from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.parallel.layout import Layout
 
 
@@ -101,7 +102,3 @@ def still_unloaded(slots: list[Slot], layout: Layout) -> list[Slot]:
     own = [slot.name for slot in marked if local_part(slot.get()).flatten()[:1].float().isnan().any()]
     names = {name for part in layout.all_gather(own) for name in part}  # a process's shard may be empty
     return [slot for slot in marked if slot.name in names]
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
