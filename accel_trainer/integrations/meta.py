@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import nn
 
 from accel_trainer.integrations.layers import pretrained_models
 
 Initializer = Callable[[], object]
+LIBRARIES = ("transformers", "peft")  # whose constructors `library_initializers` stands in for
+LIBRARY_INITIALIZATION = "post_init"  # what a model's constructor calls to have its weights overwritten
 
 
 def library_initializers(model: nn.Module) -> dict[nn.Module, Initializer | None]:
@@ -19,6 +22,8 @@ def library_initializers(model: nn.Module) -> dict[nn.Module, Initializer | None
     initializers: dict[nn.Module, Initializer | None] = {}
     for owner in pretrained_models(model):
         initializers |= {module: partial(owner._init_weights, module) for module in owner.modules()}
+        if "logit_scale" in owner._parameters and hasattr(owner.config, "logit_scale_init_value"):
+            initializers[owner] = partial(_initialize_with_logit_scale, owner)
     for layer in _adapter_layers(model):
         initializers |= {part: None for container in _adapter_parts(layer) for part in container.modules()}
         initializers[layer] = partial(_initialize_lora, layer, _adapter_configs(model))
@@ -49,6 +54,12 @@ def initializes_through_the_library(module: nn.Module) -> bool:
 def is_offloaded(model: nn.Module) -> bool:
     """`device_map` leaves offloaded weights on `meta`, and its hooks load them for each forward pass."""
     return any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in model.modules())
+
+
+def _initialize_with_logit_scale(model: Any) -> None:
+    """CLIP and several of its relatives set their temperature only in the constructor."""
+    nn.init.constant_(model.logit_scale, model.config.logit_scale_init_value)
+    model._init_weights(model)
 
 
 def _adapter_layers(model: nn.Module) -> list[nn.Module]:

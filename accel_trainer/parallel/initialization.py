@@ -5,15 +5,14 @@ while all other tensors are replaced by `meta` ones, on which initializers cost 
 shard. A group has its own seed, so the values depend on neither the number of processes nor the device.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
@@ -24,14 +23,14 @@ from accel_trainer.integrations.meta import (
     library_initializers,
 )
 from accel_trainer.parallel.dtensors import local_part
+from accel_trainer.parallel.initializers import borrowed_slots, label_of, own_initializers, warn_of_lost_writes
 from accel_trainer.parallel.layers import children_first, find_layers
-from accel_trainer.parallel.meta import Slot, meta_slots, slots_of
+from accel_trainer.parallel.meta import Slot, slots_of
 from accel_trainer.seeding import borrowed_generators, derive_seed, seed_host
 from accel_trainer.watchdog import activity
 
 logger = main_logger(__name__)
 
-_METHODS = ("reset_parameters", "_reset_parameters", "init_weights")  # torch's, its attention's, and timm's
 _UNSET_INTEGER = 113  # integers have no NaN to show that nothing has written to them
 
 
@@ -42,33 +41,23 @@ def initialize(model: nn.Module, slots: list[Slot], seed: int, writes: Mapping[s
     """
     if not slots:
         return []
-    initializer, unset, incomplete = _GroupInitializer(model), [], []
+    initializer, unset = _GroupInitializer(model), []
     with borrowed_generators(torch.device("cpu")), torch.no_grad():
         for group in _groups(model, slots):
             activity("initializing the model")
             values = initializer.values_of(group, derive_seed(seed, group[0].name))
             unset += [slot for slot in group if slot not in values]
-            incomplete += [slot.name for slot in values if writes.get(slot.name, 0) > values[slot]._version]
             while values:
                 slot, whole = values.popitem()
                 _copy_own_part(whole, slot.get())
                 del whole
         copies = _copy_originals(model, slots)
-    if incomplete:
-        logger.warning(
-            "The constructor of %s changed %s in a way that no reset_parameters() repeats. On the meta device that "
-            "change is lost; move the code into reset_parameters(), and call that from __init__.",
-            type(model).__name__.removeprefix("FSDP"),
-            incomplete[0] + (f" and {len(incomplete) - 1} more tensors" if len(incomplete) > 1 else ""),
-        )
-    return [slot for slot in unset if slot not in copies]
-
-
-def count_writes(model: nn.Module) -> dict[str, int]:
-    """How often each `meta` parameter was changed in place, which torch counts although there are no values."""
-    from_library = library_initializers(model)
-    slots = [slot for slot in meta_slots(model) if slot.is_parameter and slot.module not in from_library]
-    return {slot.name: slot.get()._version for slot in slots}
+    if unset := [slot for slot in unset if slot not in copies]:
+        _refuse_reparametrized(unset)
+    elif any(slot.is_persistent for slot in slots):
+        initializer.log_calls()
+        warn_of_lost_writes(model, slots, writes, initializer.count_writes())
+    return unset
 
 
 def _groups(model: nn.Module, slots: list[Slot]) -> list[list[Slot]]:
@@ -95,9 +84,11 @@ def _copy_originals(model: nn.Module, slots: list[Slot]) -> set[Slot]:
 
 class _GroupInitializer:
     def __init__(self, model: nn.Module) -> None:
-        self._slots = slots_of(model)
+        self._model, self._slots = model, slots_of(model)
         self._modules = children_first(model)  # as in a constructor, a parent overrides what its children have set
         self._from_library = library_initializers(model)
+        self._borrowed = borrowed_slots(model)
+        self._calls: dict[str, dict[nn.Module, None]] = defaultdict(dict)  # the modules that each initializer ran on
         self._placeholders = {
             slot.get(): _like(slot, torch.empty(slot.get().shape, dtype=slot.get().dtype, device="meta"))
             for slot in self._slots
@@ -127,15 +118,51 @@ class _GroupInitializer:
                     continue
                 concerned.add(module)
                 for initializer in self._initializers(module, with_defaults):
-                    _call(initializer, module, group[0].name)
+                    self._calls[label_of(initializer)][module] = None
+                    with self._without_borrowed(module):
+                        _call(initializer, module, group)
             return {slot: slot.get().detach() for slot in group}  # an initializer may have assigned a new tensor
 
+    def count_writes(self) -> dict[str, int]:
+        """How often the initializers change each parameter when all are on `meta`, as they were in the constructor."""
+        with self._only([], 0), borrowed_generators(torch.device("cpu")), torch.no_grad():
+            before = {slot: slot.get()._version for slot in self._slots if slot.is_parameter}
+            for module in self._modules:
+                for initializer in () if module in self._from_library else own_initializers(module):
+                    with suppress(Exception), self._without_borrowed(module):  # it may need values
+                        initializer()
+            return {slot.name: slot.get()._version - version for slot, version in before.items()}
+
+    def log_calls(self) -> None:
+        names = {module: name or "the model" for name, module in self._model.named_modules()}
+        calls = [
+            f"{label} on {names[next(iter(modules))]}" + (f" and {len(modules) - 1} more" if len(modules) > 1 else "")
+            for label, modules in self._calls.items()
+        ]
+        logger.info(
+            "%s was built on the meta device. Only these methods have initialized it: %s.",
+            type(self._model).__name__.removeprefix("FSDP"),
+            "; ".join(calls),
+        )
+
     def _initializers(self, module: nn.Module, with_defaults: bool) -> list[Initializer]:
-        own = [] if initializes_through_the_library(module) else _own_initializers(module)
+        own = [] if initializes_through_the_library(module) else own_initializers(module)
         if module not in self._from_library:
             return own
         library = self._from_library[module]
         return [] if library is None else [*(own if with_defaults else ()), library]
+
+    @contextmanager
+    def _without_borrowed(self, module: nn.Module) -> Iterator[None]:
+        """A module's constructor never saw the tied weight that it was given later, so its default must not set it."""
+        borrowed = [(slot, slot.get()) for slot in self._borrowed.get(module, ())]
+        for slot, tensor in borrowed:
+            slot.set(_like(slot, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
+        try:
+            yield
+        finally:
+            for slot, tensor in borrowed:
+                slot.set(tensor)
 
     @contextmanager
     def _only(self, group: list[Slot], unset_integer: int) -> Iterator[None]:
@@ -155,37 +182,30 @@ class _GroupInitializer:
                 slot.set(tensor)
 
 
-def _own_initializers(module: nn.Module) -> list[Initializer]:
-    methods = [getattr(module, name) for name in _METHODS if callable(getattr(type(module), name, None))]
-    initializers = [method for method in methods if _accepts(method)]
-    # Many models follow transformers in calling `self.apply(self._init_weights)` from their constructor.
-    per_module: Any = getattr(module, "_init_weights", None) if hasattr(type(module), "_init_weights") else None
-    if initializers or per_module is None:
-        return initializers
-    if _accepts(per_module):
-        return [per_module]
-    return [partial(module.apply, per_module)] if _accepts(per_module, module) else []
-
-
-def _accepts(method: Any, *args: Any) -> bool:
-    try:
-        inspect.signature(method).bind(*args)
-    except TypeError:
-        return False
-    return True
-
-
-def _call(initializer: Initializer, module: nn.Module, group_name: str) -> None:
+def _call(initializer: Initializer, module: nn.Module, group: list[Slot]) -> None:
     try:
         initializer()
     except (RuntimeError, NotImplementedError) as error:
         if "meta" not in str(error).lower():
             raise
+        _refuse_reparametrized(group)
         raise ConfigError(
-            f"the initialization of {type(module).__name__} reads another layer's tensor while {group_name} is made, "
-            "but a model on the meta device is initialized one layer at a time; remove that dependency, or load the "
-            "weights with run.init_from"
+            f"the initialization of {type(module).__name__} reads another layer's tensor while {group[0].name} is "
+            "made, but a model on the meta device is initialized one layer at a time; remove that dependency, or load "
+            "the weights with run.init_from"
         ) from error
+
+
+def _refuse_reparametrized(slots: list[Slot]) -> None:
+    for slot in slots:
+        hooks = {type(hook).__name__ for hook in slot.module._forward_pre_hooks.values()}
+        if isinstance(slot.module, ParametrizationList) or hooks & {"WeightNorm", "SpectralNorm"}:
+            owner = slot.name.partition("parametrizations.")[0].rpartition(".")[0] or "the model"
+            raise ConfigError(
+                f"{owner} has weight_norm, spectral_norm or another parametrization, which starts from values that "
+                'the meta device does not have; build that module inside `with torch.device("cpu")`, or load the '
+                "weights with run.init_from"
+            )
 
 
 def _like(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:

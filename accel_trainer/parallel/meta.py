@@ -78,12 +78,18 @@ def allocate(tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def allocate_slots(slots: list[Slot], device: torch.device) -> None:
+    # These go first: one that was computed from a parameter refers to it, and torch would refuse to swap that.
+    _replace([slot for slot in slots if not slot.is_parameter], device)
+    for slot in slots:
+        if slot.get().is_meta:
+            allocate(slot.get(), device)
+
+
+def _replace(slots: list[Slot], device: torch.device) -> None:
+    """A buffer may be a view, which cannot change its memory."""
     replacements: dict[torch.Tensor, torch.Tensor] = {}
     for slot in slots:
-        tensor = slot.get()
-        if tensor.is_meta and slot.is_parameter:
-            allocate(tensor, device)
-        elif tensor.is_meta:  # a buffer may be a view, which cannot change its memory
+        if (tensor := slot.get()).is_meta:
             if tensor not in replacements:
                 replacements[tensor] = torch.zeros_like(tensor, device=device)
             slot.set(replacements[tensor])

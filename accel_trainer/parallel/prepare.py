@@ -13,7 +13,8 @@ from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.meta import adapter_modules
-from accel_trainer.parallel.initialization import count_writes, initialize
+from accel_trainer.parallel.initialization import initialize
+from accel_trainer.parallel.initializers import count_writes
 from accel_trainer.parallel.layers import find_layers, outermost
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.meta import (

@@ -1,6 +1,8 @@
 """Models that are built on the `meta` device and filled by the Trainer."""
 
+import copy
 import json
+import re
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import parametrizations, spectral_norm, weight_norm
 
 from accel_trainer import EMA, AccelTrainerError, set_seed
 from accel_trainer.errors import ConfigError
@@ -71,6 +74,95 @@ def test_the_apply_convention_is_followed_and_other_changes_in_the_constructor_a
     assert not model.blocks[0].up.bias.any()
     log = Path("run/train.log").read_text()
     assert ("warning:" in log) == ("changed blocks.1.up.weight in a way" in log) == scales_afterwards
+
+
+def scale_down(module):
+    if isinstance(module, nn.Linear):
+        module.weight.data.mul_(0.1)
+
+
+class ChangesWeightsInItsConstructor(Decoder):
+    def __init__(self):
+        super().__init__()
+        self.head.bias.data.zero_()
+        self.head.bias.data = torch.ones(11)
+        self.embed.weight.data[0] = 0
+        nn.init.trunc_normal_(self.blocks[0].up.weight)
+        self.blocks[0].up.bias = nn.Parameter(torch.zeros(9))
+        self.positions = nn.Embedding.from_pretrained(torch.eye(5))
+        self.apply(scale_down)
+        self.start_orthogonal()
+        with torch.no_grad():
+            self.blocks[1].down.weight.fill_(1)  # Block.reset_parameters writes to it too, unseen on meta
+        self.copied = copy.deepcopy(nn.Linear(5, 5))
+        nn.init.zeros_(self.copied.bias)
+
+    def start_orthogonal(self):
+        for block in self.blocks:
+            weight = block.up.weight.data
+            nn.init.orthogonal_(block.down.weight)
+            weight /= 2
+
+
+class RepeatsItsConstructor(Decoder):
+    def __init__(self, zero_bias=False):
+        super().__init__()
+        self.data = "not a tensor's"
+        self.register_buffer("mask", torch.ones(3, 3, device="cpu").triu_())
+        self.mask.data.fill_diagonal_(0)
+        self.embed.weight.requires_grad_(True)
+        self.register_forward_hook(self.decay)
+        if zero_bias:
+            nn.init.zeros_(self.head.bias)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.apply(scale_down)
+        nn.init.trunc_normal_(self.head.bias)
+
+    def decay(self, *_):
+        self.head.bias.data.mul_(1)
+
+
+def test_changes_that_leave_no_trace_on_meta_are_found_in_the_constructors_source(caplog):
+    initial(on_meta(RepeatsItsConstructor), dir="sound")
+    log = Path("sound/train.log").read_text()
+    assert "warning:" not in log and "Linear.reset_parameters on " in log
+    assert "Block.reset_parameters on blocks.0 and 1 more" in log
+    assert "RepeatsItsConstructor.reset_parameters on the model" in log
+    initial(on_meta(ChangesWeightsInItsConstructor))
+    assert re.search(
+        r"changed blocks.1.down.weight, and weights with `self.+` at test_meta.py:\d+ and 9 more", caplog.text
+    )
+
+
+def test_a_tied_weight_starts_as_in_the_layer_that_it_came_from():
+    class FromTheHead(Decoder):
+        def tie_weights(self):
+            self.embed.weight = self.head.weight
+
+    from_embedding, from_head = on_meta(), on_meta(FromTheHead)
+    initial(from_embedding), initial(from_head)
+    assert from_head.embed.weight.abs().max() <= 5**-0.5 < 1 < from_embedding.embed.weight.abs().max()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "norm", [parametrizations.weight_norm, parametrizations.spectral_norm, weight_norm, spectral_norm]
+)
+def test_a_normalized_weight_on_meta_is_refused_with_cures_that_work(norm):
+    def build(device):
+        model = Decoder()
+        with torch.device(device):
+            model.blocks[1].up = norm(nn.Linear(5, 9))
+        return model
+
+    with pytest.raises(ConfigError, match=r"blocks\.1\.up has weight_norm, spectral_norm or"):
+        initial(on_meta(lambda: build("meta")))
+    model = on_meta(lambda: build("cpu"))
+    expected = trainer_of(model).evaluate()
+    save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, "all.safetensors")
+    assert trainer_of(on_meta(lambda: build("meta")), run={"init_from": "all.safetensors"}).evaluate() == expected
 
 
 def test_tensors_that_have_values_keep_them():

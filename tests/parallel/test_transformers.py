@@ -93,9 +93,32 @@ def e1():
     return E1ForMaskedLM(E1Config(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2))
 
 
-@pytest.mark.parametrize("name", [*NAMES, "e1"])
+def clip():
+    from transformers import CLIPConfig, CLIPModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text, vision = {"vocab_size": 33, "bos_token_id": 0, "eos_token_id": 1}, {"image_size": 8, "patch_size": 4}
+    return CLIPModel(CLIPConfig(text_config=sizes | text, vision_config=sizes | vision, projection_dim=8))
+
+
+def test_a_change_after_the_librarys_initialization_is_reported(caplog):
+    from transformers import BertConfig, BertPreTrainedModel
+
+    class Custom(BertPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.head = torch.nn.Linear(4, 2)
+            self.head.weight.data.zero_()  # post_init overwrites this one anyway
+            self.post_init()
+            torch.nn.init.ones_(self.head.bias)
+
+    filled(on_meta(lambda: Custom(BertConfig())))
+    assert "ones_(self.head.bias)" in caplog.text and "more lines" not in caplog.text
+
+
+@pytest.mark.parametrize("name", [*NAMES, "e1", "clip"])
 def test_on_meta_a_model_is_initialized_like_its_constructor_does(name, caplog):
-    make = e1 if name == "e1" else lambda: build(name)
+    make = {"e1": e1, "clip": clip}.get(name, lambda: build(name))
     expected, model = make(), filled(on_meta(make))
     assert "constructor" not in caplog.text
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
