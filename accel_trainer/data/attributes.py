@@ -53,14 +53,14 @@ def used_variables(roots: dict[str, Any], *methods: str) -> list[Variable]:
             names |= _code_names(owner.func)
             queue.extend((path, part, names) for part in (owner.func, owner.args, owner.keywords))
             continue
-        functions, names = _reachable_code(owner, names)
+        functions, names = reachable_code(owner, names)
         for suffix, read in [*_members(owner, names), *(pair for f in functions for pair in _outer_variables(f))]:
             found.append(Variable(path + suffix, owner, read))
             queue.append((path + suffix, read(), names))
     return found
 
 
-def _reachable_code(owner: Any, names: frozenset[str]) -> tuple[list[FunctionType], frozenset[str]]:
+def reachable_code(owner: Any, names: frozenset[str]) -> tuple[list[FunctionType], frozenset[str]]:
     """The owner's methods that `names` lead to, directly or not, and `names` with all that those methods mention."""
     if isinstance(owner, FunctionType):
         return [owner], names | _code_names(owner)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from accel_trainer.checkpoint.codec import Encoder
 from accel_trainer.data.checksums import content_checksum, legacy_checksum
+from accel_trainer.data.private_state import PrivateState
 from accel_trainer.data.samples import length_of
 from accel_trainer.errors import CheckpointError
 from accel_trainer.seeding import derive_seed, seed_host
@@ -87,6 +88,8 @@ class StreamReader:
         self.keeps_state = keeps_state and hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
         self.end: EpochEnd | None = None
         self._state_was_checked = False
+        self._watches_attributes = keeps_state and not self.keeps_state
+        self._private: PrivateState | None = None
 
     def stop_workers(self) -> bool:
         return False
@@ -96,9 +99,21 @@ class StreamReader:
             previous_end = None  # this reader has just finished that epoch, so the stream is there already
         self.end = None
         self.enter_epoch(epoch)
+        if self._watches_attributes:
+            self._watch_attributes(previous_end if bookmark is None else None)
         if bookmark is None:
             return self._from_start(epoch, previous_end)
         return self._from_bookmark(epoch, bookmark, previous_end)
+
+    def _watch_attributes(self, previous_end: EpochEnd | None) -> None:
+        self._private = self._private or PrivateState(self.stream)
+        self._private.start_epoch()
+        if previous_end is not None and (path := self._private.lost(previous_end.get("attributes", {}))):
+            self.report(
+                f"{path} changes from epoch to epoch, but is in no checkpoint and has started over, so this resume is "
+                "not exact. Derive it from the number that set_epoch(epoch) gets, or give the stream state_dict and "
+                "load_state_dict."
+            )
 
     def _chunks(self, epoch: int, first: int = 0, samples_before: int = 0) -> Iterator[Chunk]:
         seed_host(derive_seed(self.seed, "stream", epoch))
@@ -113,6 +128,8 @@ class StreamReader:
             samples_before += len(samples)
             yield Chunk(number, samples, bookmark)
         self.end = {"state": self._state() if samples_before else None, "samples": samples_before}
+        if self._private is not None and (attributes := self._private.carried_over()):
+            self.end["attributes"] = attributes
 
     def _state(self) -> Any:
         if not self.keeps_state:

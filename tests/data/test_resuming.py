@@ -125,6 +125,61 @@ def test_a_stream_with_a_shared_prompt_resumes_exactly_after_any_step(kind, conf
     assert not (kind in (CountsEpochs, CountsAtStart) and warnings_in(caplog))
 
 
+class Private(Plain):
+    def __init__(self, samples):
+        self.samples, self.epoch, self.rng = samples, 0, random.Random(0)
+
+
+class PrivateCounter(Private):
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(self.samples, len(self.samples)))
+
+
+class PrivateGenerator(Private):
+    def __iter__(self):
+        yield from self.rng.sample(self.samples, len(self.samples))
+
+
+class ShuffledInPlace(Private):
+    def __iter__(self):
+        random.shuffle(self.samples)
+        yield from self.samples
+
+
+class CounterThatIsSet(PrivateCounter):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class CounterThatIsNeverRead(Private):
+    def __iter__(self):
+        self.epoch += 1
+        self.rng.seed(1)
+        yield from self.rng.sample(self.samples, len(self.samples))
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost", "workers"),
+    [
+        (PrivateCounter, "stream.epoch", 0),
+        (PrivateCounter, "stream.epoch", 1),
+        (PrivateGenerator, "stream.rng", 0),
+        (ShuffledInPlace, "stream.samples", 0),
+        (CounterThatIsSet, None, 0),
+        (CounterThatIsNeverRead, None, 0),
+    ],
+)
+def test_private_state_that_a_resume_at_an_epochs_end_loses_is_named(kind, lost, workers, caplog):
+    def make():
+        return training_data(kind(rows(8)), stream_workers=workers, **BY_SIZE)
+
+    expected = take(make(), epochs=3)
+    assert not warnings_in(caplog)
+    assert (resumed_every(2, make, 3) == expected) == (lost is None)
+    assert {text.split()[0] for text in warnings_in(caplog)} == ({lost} if lost else set())
+
+
 @pytest.mark.parametrize(("kind", "prompt"), [(CountsEpochs, 3), (Buffered, 3), (Buffered, 70)])
 def test_a_stream_position_of_the_first_release_resumes_on_the_same_samples(kind, prompt):
     samples = [{"input_ids": [7] * prompt + [i]} for i in range(40)]
