@@ -22,6 +22,7 @@ from accel_trainer.checkpoint.frozen import FrozenBase
 from accel_trainer.checkpoint.generators import Generators
 from accel_trainer.checkpoint.manifest import FORMAT, DamagedError
 from accel_trainer.checkpoint.objects import Snapshot, capture, restore
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.retention import BestMetric, steps_to_keep
 from accel_trainer.checkpoint.second_model import SecondModelCheck
@@ -319,7 +320,7 @@ class Checkpoints:
         restore(objects, stored, self._base)
         trains_on = any(isinstance(item, Optimizer) for item in objects.values())
         if trains_on and (unused := sorted(stored.objects.keys() - {*objects, _RANDOM_STATE})):
-            logger.warning("%s also holds %s, which nothing here loads or saves again", path, ", ".join(unused))
+            logger.warning("%s also holds %s, which nothing here loads or saves again", stored, ", ".join(unused))
         return step
 
     def _copy_in(self, path: Path, step: int) -> None:
@@ -328,14 +329,16 @@ class Checkpoints:
         if self.best_step is not None and self.best_step < step:
             best = changes.step_path(path.parent, self.best_step)
             if store.verify(best) or store.read_state(best).get("metric") != self.best_metric:  # another run's
-                logger.warning("best checkpoint (step %d) not found next to %s; not copied", self.best_step, path)
+                logger.warning(
+                    "best checkpoint (step %d) not found next to %s; not copied", self.best_step, shown(path)
+                )
             else:
                 sources[self.best_step] = best
         try:
             for at in sorted(sources.keys() - set(self.steps), reverse=True):
                 changes.copy_in(sources[at], changes.step_path(self.folder, at))
         except OSError as error:
-            raise CheckpointError(f"cannot copy {path} into {self.folder}: {error}. Check the disk.") from error
+            raise CheckpointError(f"cannot copy {shown(path)} into {self.folder}: {error}. Check the disk.") from error
 
 
 def _best_fields(step: int, best: BestMetric) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, TypedDict
 
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.errors import CheckpointError
 from accel_trainer.watchdog import heartbeat
 
@@ -56,8 +57,8 @@ def read_manifest(path: Path) -> dict[str, Entry]:
         raise DamagedError(path, [f"{MANIFEST} is not an accel-trainer manifest"])
     if isinstance(body.get("version"), int) and body["version"] > VERSION:
         raise CheckpointError(
-            f"{path} has checkpoint format version {body['version']}, and this release reads up to version {VERSION}. "
-            "Upgrade accel-trainer."
+            f"{shown(path)} has checkpoint format version {body['version']}, and this release reads up to version "
+            f"{VERSION}. Upgrade accel-trainer."
         )
     if body.pop("sha256", None) != _checksum(body):
         raise DamagedError(path, [f"{MANIFEST} does not match its own checksum"])

@@ -98,14 +98,14 @@ def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: Froz
         stored = checkpoint.objects.get(name)
         if _kind(item) != (stored.entry.get("kind") if stored else "object"):
             raise CheckpointError(
-                f'{checkpoint.path} has no {_kind(item)} named "{name}". It holds: {some_of(checkpoint.objects, 12)}.'
+                f'{checkpoint} has no {_kind(item)} named "{name}". It holds: {some_of(checkpoint.objects, 12)}.'
             )
         if stored and name in views:
             require_same_module(views[name], stored)
     for name, item in objects.items():
         stored = checkpoint.objects.get(name)
         if stored is None:
-            logger.warning('%s has no state for "%s", which stays as it is', checkpoint.path, name)
+            logger.warning('%s has no state for "%s", which stays as it is', checkpoint, name)
         elif name in views:
             restore_module(views[name], stored)
         elif isinstance(item, Optimizer):

@@ -12,6 +12,7 @@ from accel_trainer import distributed
 from accel_trainer.checkpoint.codec import decode
 from accel_trainer.checkpoint.manifest import check_files, read_manifest
 from accel_trainer.checkpoint.names import some_of
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.checkpoint.shards import read_like
 from accel_trainer.checkpoint.store import read_state
 from accel_trainer.checkpoint.strides import with_strides
@@ -42,11 +43,14 @@ class StoredCheckpoint:
         self._files = read_manifest(path)
         self._verified = verified
 
+    def __str__(self) -> str:
+        return shown(self.path)
+
     def model(self) -> "StoredObject":
         modules = [name for name, stored in self.objects.items() if stored.entry.get("kind") == "module"]
         if (name := main_module(modules)) is None:
             raise CheckpointError(
-                f'{self.path} has no module named "model" (it has: {some_of(modules) or "none"}). '
+                f'{self} has no module named "model" (it has: {some_of(modules) or "none"}). '
                 "Give load_weights one of its .safetensors files."
             )
         return self.objects[name]
@@ -82,7 +86,7 @@ class StoredObject:
         self._checkpoint = checkpoint
 
     def __str__(self) -> str:
-        return f'"{self.name}" in {self._checkpoint.path}'
+        return f'"{self.name}" in {self._checkpoint}'
 
     @cached_property
     def tensors(self) -> TensorReader:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from accel_trainer.checkpoint import store
 from accel_trainer.checkpoint.manifest import MANIFEST, STATE, DamagedError, is_plain_name, read_manifest
+from accel_trainer.checkpoint.origins import note_origin
 from accel_trainer.checkpoint.retention import BestMetric
 from accel_trainer.checkpoint.tokenizer import TOKENIZER_FOLDER
 from accel_trainer.errors import CheckpointError
@@ -77,9 +78,11 @@ def download_run(url: str, run_dir: Path) -> Path:
     ledger, only = Ledger(), None
     if _is_checkpoint(remote):
         if (run := _run_around(url, remote)) is None:
+            note_origin(folder / "checkpoint", str(remote))
             _fetch(remote, "", folder / "checkpoint", _everything)
             return folder / "checkpoint"
         remote, only = run, remote.name
+    note_origin(folder, str(remote))
     copies = [copy for copy in list_copies(remote) if copy.digest]
 
     def fetch(copy: Copy) -> Path:
@@ -141,7 +144,7 @@ def download_weights(url: str, checkpoint: str | int) -> tuple[Path, str | int]:
         if "" in entries and remote.name == "adapter_model.safetensors":
             (folder / "weights.safetensors").rename(folder / remote.name)
 
-    return _cached(digest_of(identity.encode()), fill), checkpoint
+    return _cached(digest_of(identity.encode()), fill, str(remote)), checkpoint
 
 
 def _choose(remote: Remote, copies: list[Copy], checkpoint: str | int) -> Path:
@@ -214,10 +217,10 @@ def _cached_checkpoint(remote: Remote, folder: str) -> Path:
     def fill(target: Path) -> None:
         _fetch(remote, folder, target, lambda name: not name.startswith(("optimizer.", "ema.")))
 
-    return _cached(digest_of(remote.read(f"{folder}/{MANIFEST}".lstrip("/")) or b""), fill)
+    return _cached(digest_of(remote.read(f"{folder}/{MANIFEST}".lstrip("/")) or b""), fill, f"{remote}/{folder}")
 
 
-def _cached(key: str, fill: Callable[[Path], None]) -> Path:
+def _cached(key: str, fill: Callable[[Path], None], url: str) -> Path:
     """The processes of one machine share one download."""
     from filelock import FileLock, Timeout
 
@@ -245,4 +248,5 @@ def _cached(key: str, fill: Callable[[Path], None]) -> Path:
         raise CheckpointError(
             f"cannot download to {root}: {error}. Set $ACCEL_TRAINER_CACHE to a folder with room."
         ) from error
+    note_origin(folder, url)
     return folder

@@ -260,6 +260,13 @@ def test_resume_and_init_from_take_urls_and_write_nothing_there(url):
         load_weights(best, url, 5)
 
 
+def test_messages_name_the_url_and_not_the_folder_of_the_download(url):
+    make("first", url, 2).fit()
+    other = torch.nn.Linear(2, 2)
+    with pytest.raises(CheckpointError, match=f"{url}/checkpoints/checkpoint-2 does not fit"):
+        make("second", url, model=other).fit()
+
+
 def test_a_downloaded_config_needs_trust_to_import_code(url):
     make("first", url, 2).fit()
     file = Path("mirror/config.yaml")
