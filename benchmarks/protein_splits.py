@@ -28,15 +28,22 @@ def families(count, size, random):
     return [sequence.tobytes().decode() for sequence in sequences]
 
 
-def time_splits(count, size):
+def peptides(count, shortest, longest, random):
+    """Unrelated ones, with the composition of real proteins."""
+    residues = np.frombuffer("".join(record.sequence for record in read_sequences(SAMPLE_PROTEINS)).encode(), np.uint8)
+    lengths = random.integers(shortest, longest + 1, count)
+    return [residues[random.integers(len(residues), size=length)].tobytes().decode() for length in lengths]
+
+
+def time_splits(name, sequences):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "proteins.fasta")
-        path.write_text("".join(f">p\n{text}\n" for text in families(count, size, np.random.default_rng(0))))
+        path.write_text("".join(f">p\n{text}\n" for text in sequences))
         data = SequenceDataset(path, 8192, cache_dir=folder)
         for by in "hash", "similarity":
             started = time.process_time()
             report = count_near_copies(*data.split(0.05, by), cache_dir=folder)
-            print(f"{count:,} in families of {size:,}, by {by}: {time.process_time() - started:.0f} s of CPU; {report}")
+            print(f"{len(sequences):,} {name}, by {by}: {time.process_time() - started:.0f} s of CPU; {report}")
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB", flush=True)
 
 
@@ -60,8 +67,13 @@ def main(argv=None):
     arguments = parser.parse_args(argv)
     for path in arguments.files:
         measure_recall(path)
-    for count, size in [(200, 5)] if arguments.quick else [(100_000, 20), (100_000, 100_000)]:
-        time_splits(count, size)
+    count = 200 if arguments.quick else 100_000
+    for size in [5] if arguments.quick else [20, count]:
+        time_splits(f"in families of {size:,}", families(count, size, np.random.default_rng(0)))
+    for shortest, longest in (9, 9), (8, 30):
+        time_splits(
+            f"peptides of {shortest} to {longest}", peptides(count, shortest, longest, np.random.default_rng(0))
+        )
 
 
 if __name__ == "__main__":

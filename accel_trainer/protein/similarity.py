@@ -4,6 +4,7 @@ Shared 5-mers pick the candidates, as in BLAST or MMseqs2, and RapidFuzz's edit 
 heuristic: it can miss a pair, more often at low identity, and is not meant for remote homology.
 """
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -33,6 +34,29 @@ def _kmers(letters: bytes) -> np.ndarray:
     return kmers
 
 
+def _letter_masks(peptides: Sequence[bytes]) -> np.ndarray:
+    """Shape (26, peptides). Bit i is set where the peptide has that letter at position i."""
+    width = max(map(len, peptides), default=0)
+    letters = np.frombuffer(b"".join(peptide.ljust(width) for peptide in peptides), np.uint8)
+    masks = np.zeros((26, len(peptides)), np.min_scalar_type(2**width - 1))
+    for position, column in enumerate(letters.reshape(len(peptides), width).T):
+        filled = np.flatnonzero(column != ord(" "))
+        masks[column[filled] - ord("A"), filled] |= 1 << position
+    return masks
+
+
+def _common_subsequence_lengths(query: bytes, masks: np.ndarray) -> np.ndarray:
+    """The length of each peptide's longest common subsequence with `query`, by the bit-parallel recurrence.
+
+    RapidFuzz has the same algorithm, but for one query it visits the peptides one by one, which is far slower.
+    """
+    unmatched = ~np.zeros_like(masks[0])
+    for letter in query:
+        matches = unmatched & masks[letter - ord("A")]
+        unmatched = (unmatched + matches) | (unmatched - matches)
+    return np.bitwise_count(~unmatched)
+
+
 def _allowed_edits(length: int, identity: float) -> int:
     """One change to a peptide of 8 or 9 residues leaves just under 90%, and still makes a near copy."""
     return max(int((1 - identity) * length + 1e-9), int(length >= 8 and identity <= 0.9))
@@ -51,18 +75,18 @@ def is_similar(query: bytes, target: bytes, identity: float, shift: int = 0) -> 
         return True
     query, target = query[max(-shift, 0) :], target[max(shift, 0) :]
     overlap = min(len(query), len(target))
-    edits = int(overlap - max(identity * shorter, _LEAST_FRAGMENT_MATCHES) + 1e-9)
+    edits = math.floor(overlap - max(identity * shorter, _LEAST_FRAGMENT_MATCHES) + 1e-9)
     return edits >= 0 and Levenshtein.distance(query[:overlap], target[:overlap], score_cutoff=edits) <= edits
 
 
 class KmerIndex:
-    """Where each 5-mer occurs in these upper-case sequences. It takes 8 bytes for each residue."""
+    """Where each 5-mer occurs in these upper-case sequences. It takes 8 bytes a residue, and 104 a peptide."""
 
     def __init__(self, sequences: Sequence[bytes]) -> None:
         self.sequences = sequences
         self._lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
         self._peptide_numbers = np.flatnonzero(self._lengths <= _MAX_PEPTIDE)
-        self._peptides = [sequences[number] for number in self._peptide_numbers.tolist()]
+        self._peptide_masks = _letter_masks([sequences[number] for number in self._peptide_numbers.tolist()])
         self._entries = np.empty(int((self._lengths - _K + 1).clip(min=0).sum()), np.uint64)
         filled = 0
         for first in range(0, len(sequences), _SEQUENCES_PER_BLOCK):
@@ -81,8 +105,10 @@ class KmerIndex:
 
     def search(self, query: bytes, identity: float, skip: np.ndarray | None = None) -> Iterator[int]:
         """The numbers of the sequences that are similar to `query`, likeliest first, except where `skip` is true."""
-        peptides = self._similar_peptides(query, identity) if len(query) <= _MAX_PEPTIDE else []
-        yield from (number for number in peptides if skip is None or not skip[number])
+        peptides = set()
+        for number in self._similar_peptides(query, identity, skip) if len(query) <= _MAX_PEPTIDE else ():
+            peptides.add(number)
+            yield number
         if len(query) < _K:
             return
         misses = 0
@@ -94,18 +120,24 @@ class KmerIndex:
             elif (misses := misses + 1) > _MAX_MISSES_IN_A_ROW:
                 return
 
-    def _similar_peptides(self, query: bytes, identity: float) -> list[int]:
-        from rapidfuzz.distance import Levenshtein
-        from rapidfuzz.process import extract
+    def _similar_peptides(self, query: bytes, identity: float, skip: np.ndarray | None) -> Iterator[int]:
+        """Misses none. The edit distance is at least the longer length less that of the longest common subsequence.
 
-        most = _allowed_edits(min(int(len(query) / identity) + 1, _MAX_PEPTIDE), identity)
-        return [
-            int(self._peptide_numbers[place])
-            for peptide, edits, place in extract(
-                query, self._peptides, scorer=Levenshtein.distance, score_cutoff=most, limit=None
-            )
-            if edits <= _allowed_edits(max(len(query), len(peptide)), identity)
-        ]
+        That bound takes a few array operations for all peptides together, and leaves few distances to compute.
+        """
+        from rapidfuzz.distance import Levenshtein
+
+        allowed = np.array([_allowed_edits(max(length, len(query)), identity) for length in range(_MAX_PEPTIDE + 1)])
+        common = _common_subsequence_lengths(query, self._peptide_masks)
+        places = np.flatnonzero(common >= len(query) - _allowed_edits(len(query), identity))
+        numbers = self._peptide_numbers[places]
+        lengths = self._lengths[numbers]
+        possible = np.maximum(lengths, len(query)) - common[places] <= allowed[lengths]
+        if skip is not None:
+            possible &= ~skip[numbers]
+        for number, edits in zip(numbers[possible].tolist(), allowed[lengths[possible]].tolist(), strict=True):
+            if Levenshtein.distance(query, self.sequences[number], score_cutoff=edits) <= edits:
+                yield number
 
     def _candidates(self, query: bytes, identity: float, skip: np.ndarray | None) -> tuple[list[int], list[int]]:
         """The sequences that share enough k-mers with `query`, and the median shift of those k-mers in each."""

@@ -19,7 +19,7 @@ NEAR_COPY_IDENTITY = 0.9
 _MANY_NEAR_COPIES = 0.2
 SPLIT_METHODS = "hash", "similarity", "column"
 _SPLIT_IDENTITIES = 0.5, 0.7, 0.9
-_SEARCH_VERSION = 2  # raise it when the search gives other results, since they are cached
+_SEARCH_VERSION = 3  # raise it when the search gives other results, since they are cached
 _MAX_CHECKED, _MAX_SEARCHED = 2000, 1_000_000
 _RESIDUES_PER_INDEX = 2**25
 

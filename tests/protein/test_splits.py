@@ -34,6 +34,8 @@ def test_near_copies_include_indels_and_fragments_and_nothing_more_distant():
     assert count_near_copies(train, near).count == len(near)
     assert count_near_copies(train, far).count == 0
     assert count_near_copies(train, far, identity=0.8).count == 1
+    assert [count_near_copies(train, [fourth[30:end]]).count for end in (54, 55)] == [0, 1]
+    assert count_near_copies(train, [first[1:] + "Z"], identity=1).count == 0
     assert str(count_near_copies(train, [first, *far[:3]])).startswith("1 of 4 held-out sequences (25%)")
 
 
@@ -43,6 +45,25 @@ def test_peptides_that_share_no_seed_are_still_compared():
     assert count_near_copies(peptides, changed).count == 40
     held = split_sequences(peptides + changed, 0.3)[1]
     assert held and all((first in held) == (second in held) for first, second in zip(peptides, changed, strict=True))
+
+
+@pytest.mark.parametrize("longest", [8, 16, 30])
+def test_the_peptide_search_finds_what_comparing_all_pairs_does_with_few_distances(longest, monkeypatch):
+    from rapidfuzz.distance import Levenshtein
+
+    roots = proteins(60, 1, longest)
+    texts = [*roots, *(mutated(text, 0.3) for text in roots), *(text[1:] + "Z" for text in roots), "Z" * longest]
+    index = similarity.KmerIndex([text.encode() for text in texts])
+    for identity in 0.5, 0.7, 0.9, 1.0:
+        for query in [*index.sequences[::5], b"Z" * 30]:
+            pairs = enumerate(index.sequences)
+            expected = [number for number, other in pairs if similarity.is_similar(query, other, identity)]
+            assert sorted(index.search(query, identity)) == expected
+
+    compared, distance = [], Levenshtein.distance
+    monkeypatch.setattr(Levenshtein, "distance", lambda *pair, **keys: compared.append(pair) or distance(*pair, **keys))
+    index = similarity.KmerIndex([text.encode() for text in proteins(5000, longest, longest)])
+    assert 0 in list(index.search(index.sequences[0], 0.7)) and 0 < len(compared) < 50
 
 
 def test_the_report_is_cached_and_samples_large_sets(monkeypatch):
