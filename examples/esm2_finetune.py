@@ -54,7 +54,7 @@ def main() -> None:
     trainer = Trainer(model, train_data, eval_data or None, config=config, collate_fn=collator, tokenizer=tokenizer)
     if eval_data and trainer.accelerator.is_main_process:
         report = count_near_copies(train, held_out)
-        print(f"warning: {report}; set split=similarity" if report.are_many else f"Split: {report}")
+        trainer.tracker.print(f"warning: {report}; set split=similarity" if report.are_many else f"Split: {report}")
         (trainer.run_dir / "split.json").write_text(json.dumps({"near_copies": str(report), "held_out": held_out}))
     if eval_data:
         trainer.evaluate(name="start")  # the loss to beat; on proteins at large, ESM-2 has little left to learn

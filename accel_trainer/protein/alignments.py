@@ -1,14 +1,13 @@
 """Arithmetic on an alignment, held as an array of letters with shape (match columns, sequences)."""
 
-import logging
-
 import numpy as np
 
 from accel_trainer.protein.cache import CacheWriter
 from accel_trainer.protein.reading import Entry, SequenceFile, residues
 from accel_trainer.protein.store import write_sequences
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = logging.getLogger(__name__)
+logger = holding_logger(__name__)
 
 MIN_COVERAGE = 0.3  # a member that covers less of the query is a fragment
 _GAP = ord("-")

@@ -1,6 +1,5 @@
 """A user's table of variants or measurements, kept as it was written so that it can be written back with results."""
 
-import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -17,8 +16,9 @@ from accel_trainer.protein.reading import ALIGNMENT_ENDINGS, SequenceFile, clean
 from accel_trainer.protein.suspects import MUTANT_SEQUENCE_COLUMNS
 from accel_trainer.protein.text import decode, read_blocks
 from accel_trainer.protein.writing import Cell, delimiter_for, format_table, unused_title
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = logging.getLogger(__name__)
+logger = holding_logger(__name__)
 
 MUTANT_COLUMNS = [
     *("mutant", "mutants", "mutation", "mutations", "variant", "variants", "substitution", "substitutions"),

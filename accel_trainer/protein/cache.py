@@ -7,7 +7,6 @@ on other machines that have it mapped. So readers hold a shared lock, and an old
 import fcntl
 import hashlib
 import json
-import logging
 import os
 import shutil
 import socket
@@ -26,8 +25,9 @@ from accel_trainer import distributed
 from accel_trainer.errors import DataError
 from accel_trainer.files import flush_to_disk, write_atomically
 from accel_trainer.protein.progress import Advance, no_progress, progress_bar
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = logging.getLogger(__name__)
+logger = holding_logger(__name__)
 
 _FORMAT = 3  # raise it when the arrays change, or how files are read
 _CONTENTS = "contents.json"

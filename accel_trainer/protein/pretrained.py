@@ -1,7 +1,6 @@
 """Finding, reading and writing a folder of `config.json` and safetensors weights."""
 
 import json
-import logging
 import re
 import shutil
 from collections.abc import Mapping
@@ -13,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from accel_trainer.errors import CheckpointError, HubError
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = logging.getLogger(__name__)
+logger = holding_logger(__name__)
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -1,6 +1,5 @@
 """Protein sequences from FASTA, A3M, A2M, CSV and TSV files, told apart by their content."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -12,8 +11,9 @@ from accel_trainer.errors import DataError
 from accel_trainer.protein import suspects, tables
 from accel_trainer.protein.fasta import FIRST_HEADER, GAPS, BadRecord, clean_sequence, split_records
 from accel_trainer.protein.text import AFTER_NUL, decode, read_blocks
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = logging.getLogger(__name__)
+logger = holding_logger(__name__)
 
 ALIGNMENT_ENDINGS = ".a3m", ".a2m"
 _INSERTIONS = ascii_lowercase.encode() + b"."
@@ -316,4 +316,8 @@ class SequenceFile:
             else:
                 if len(text) < suspects.MAX_PLACEHOLDER_BYTES:
                     self._check_placeholder(line, text.encode())
+                if suspects.has_note(text):
+                    self._doubt(
+                        "have a word beside the sequence, read as residues; if it is a note, remove it", line, text
+                    )
                 yield Entry(line, name.encode(), aligned, cells, (values + [""] * count)[:count])

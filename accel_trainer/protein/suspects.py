@@ -15,12 +15,18 @@ _PLACEHOLDER_WORDS = re.compile(
 )
 # A capitalised word, or lower-case words of unequal lengths. A sequence with spaces comes in blocks of 10 or 5.
 _PROSE = re.compile(rb"[A-Z][a-z]{2,}( [A-Za-z]+)*|(?![a-z]{5} |[a-z]{10} )[a-z]{2,}( [a-z]{2,})+")
+_NOTE = re.compile(r"[A-Z]{5}\*?\s+[A-Z]?[a-z]{2}|[a-z]{2}\s+[A-Z]{5}")
 MAX_PLACEHOLDER_BYTES = 40
 
 
 def is_placeholder(text: bytes) -> bool:
     """Whether this is a note such as `WT` or `not determined`. Many of those could be peptides, so it is no error."""
     return bool(_PLACEHOLDER_WORDS.fullmatch(text) or _PROSE.fullmatch(text))
+
+
+def has_note(cell: str) -> bool:
+    """Whether a word in lower case stands apart from an upper-case sequence, as in `MKTAYIAK truncated`."""
+    return not cell.isalpha() and bool(_NOTE.search(cell))
 
 
 class LostHeader(NamedTuple):

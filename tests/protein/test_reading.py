@@ -160,6 +160,8 @@ def test_records_and_line_numbers_across_blocks(newline, indent, monkeypatch):
             (f"id,sequence\na,{text}\n", "look like placeholders")
             for text in ("WT", "not determined", "TBD", "Lysozyme")
         ),
+        ("id,sequence\na,MKTAYIAKQR truncated\n", "if it is a note"),
+        ('id,sequence\na,"heavy chain\nMKTAYIAKQR"\n', "if it is a note"),
         ("sequence,mutated_sequence\nMK,MR\n", "not from 'mutated_sequence'"),
     ],
 )

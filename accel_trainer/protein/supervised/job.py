@@ -1,9 +1,11 @@
 """`accel-trainer train`: from a table to a tested model. `accel-trainer predict`: that model on a new table."""
 
 import json
+import logging
 import math
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -30,8 +32,9 @@ from accel_trainer.protein.table_splits import PARTS
 from accel_trainer.protein.writing import delimiter_for, output_path, replacing
 from accel_trainer.runs.configuration import load_config
 from accel_trainer.seeding import set_seed
+from accel_trainer.tracking.held_warnings import holding_logger
 
-logger = distributed.main_logger(__name__)
+logger = holding_logger(__name__)
 
 _NEW_WEIGHTS_LR, _FINE_TUNING_LR = 1e-3, 1e-4
 
@@ -83,9 +86,10 @@ class LabelledTable:
 def train(argv: Sequence[str]) -> dict[str, Any]:
     """Returns the content of the run's `results.json`."""
     config = load_config(SupervisedConfig, argv)
-    data = LabelledTable(config.table)
-    set_seed(config.seed)
-    model, frozen = _build_model(config.model, data)
+    with _warnings_on_main_only():
+        data = LabelledTable(config.table)
+        set_seed(config.seed)
+        model, frozen = _build_model(config.model, data)
     is_fine_tuning = config.model.pretrained is not None and not frozen
     config.optimizer.params.setdefault("lr", _FINE_TUNING_LR if is_fine_tuning else _NEW_WEIGHTS_LR)
     sets = {part: data.examples(part, model.encoding) for part in PARTS}
@@ -103,6 +107,18 @@ def train(argv: Sequence[str]) -> dict[str, Any]:
     trainer.fit()
     export = trainer.export(trainer.run_dir / "export")
     return distributed.on_main(lambda: _test(export, data, sets, split, config.table.cache_dir))
+
+
+@contextmanager
+def _warnings_on_main_only() -> Iterator[None]:
+    """Every process reads the same table and model, and would repeat their warnings."""
+    package = logging.getLogger("accel_trainer.protein")
+    level = package.level
+    package.setLevel(level if distributed.is_main() else logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
 
 
 def _build_model(config: PredictorConfig, data: LabelledTable) -> tuple[Predictor, bool]:
