@@ -69,7 +69,7 @@ def _score_table(arguments: Namespace, options: ScoringOptions) -> None:
 
 
 def _measurement_column(table: assays.Table) -> str | None:
-    """One with a usual name, else the only column of numbers."""
+    """One with a usual name and any number, else the only column that is mostly numbers."""
     names = table.header.names
     numeric = [
         name
@@ -79,7 +79,9 @@ def _measurement_column(table: assays.Table) -> str | None:
         and not name.startswith(SCORE_COLUMN)
         and sum(map(is_number, table.column(name))) > sum(map(bool, table.column(name))) / 2
     ]
-    usual = [name for name in _MEASUREMENT_COLUMNS if name in numeric]
+    usual = [
+        name for name in _MEASUREMENT_COLUMNS if names.count(name) == 1 and any(map(is_number, table.column(name)))
+    ]
     if not usual and len(numeric) > 1:
         print(f"For a correlation, choose --measured from: {', '.join(map(table.title, numeric))}")
         return None

@@ -212,6 +212,12 @@ def test_the_command_finds_the_wild_type_in_the_table(e1, capsys):
         assert main(["score", str(TINY), "in"]) == 1 and message in capsys.readouterr().err
 
 
+def test_measurements_that_cannot_be_read_are_counted_even_if_they_are_the_majority(capsys):
+    Path("in").write_text("mutant,DMS_score\nK2A,1.5\nK2C,0.5\nK2D,(0.2)\nK2E,(0.4)\nK2F,(0.6)\n")
+    assert main(["score", str(TINY), "in", "--wild-type", WILD]) == 0
+    assert "(2 mutants)\nIt leaves out 3 row(s), the first at line 4" in capsys.readouterr().out
+
+
 def test_the_command_refuses_conflicts_and_never_overwrites_an_input(capsys):
     wild = str(write_fasta("wt.fasta", ["MKTAY"]))
     for content, options, message in [

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from accel_trainer.cli import main
 from accel_trainer.protein import embed
+from accel_trainer.protein.assays import Table
+from accel_trainer.protein.supervised.targets import read_targets
 from tests.protein.samples import TINY, proteins, read_csv, tiny_esm, write_fasta
 from tests.support.processes import run_processes
 from tests.support.standin import on_standin
@@ -165,6 +167,23 @@ def test_a_run_is_not_resumed_under_another_meaning(capsys):
     )
 
 
+@pytest.mark.parametrize(
+    ("cells", "classes", "values"),
+    [
+        (["0.0", "1.0", "1", "0.000E+00"], ["0", "1"], [0, 1, 1, 0]),
+        (["0,0", "1,0"], ["0", "1"], [0, 1]),
+        (["0.0", "1.0", "2.0"], [], [0, 1, 2]),
+        (["0.0", "0.5", "1.0"], [], [0, 0.5, 1]),
+        (["cell wall", "cell\xa0wall", "cell  wall", "é", "e\u0301"], ["cell wall", "é"], [0, 0, 0, 1, 1]),
+    ],
+)
+def test_a_label_means_the_same_however_it_was_saved(cells, classes, values):
+    rows = "".join(f"MKV;{cell}\n" for cell in cells)
+    Path("table.csv").write_text(f"sequence;y\n{rows}", encoding="utf-8")
+    target, found, problems = read_targets(*Table.of_sequences(Path("table.csv")), "y", None, None, None)
+    assert (target.classes, np.concatenate(found).tolist(), problems) == (classes, values, {})
+
+
 def test_numbers_for_each_residue_keep_a_decimal_comma():
     Path("table.csv").write_text(
         "sequence;y\n" + "".join(f"{text};0,5 1,5 {n},25\n" for n, text in enumerate(proteins(20, 3, 3)))
@@ -180,6 +199,8 @@ def test_mistakes_name_their_cause(capsys):
         ("sequence,tm", [(first, 1.5)], "set table.target"),
         ("sequence,y", [(first, 1.5), (second, 2), (third, ">90")], "line 4 (row 3): in the column 'y', '>90'"),
         ("sequence,y", [(first, "HC" * 15), (second, "E" * 29)], "29 labels for 30 residues"),
+        ("sequence,y", [(first, 1.5), (second, "(0.2)"), (third, "1.3-")], "'(0.2)' is not a finite number"),
+        ("sequence,y", [(first, "1.5 ± 0.1"), (second, "2.5 +/- 0.2")], "is not a finite number"),
         ("sequence,y", [(first, "a"), (second, "a")], "1 distinct value"),
         ("sequence,y", [(first, 1.5), (first, 2)], "the same sequence"),
         ("mutant,y", [("K2A", 1.5), ("K2C", 2)], "table.wild_type"),

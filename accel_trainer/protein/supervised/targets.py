@@ -2,7 +2,9 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +57,8 @@ def read_targets(
             except ValueError as error:
                 labels[index], problems[index] = [], f"in the column {name!r}, {error}"
     missing = _NO_LABEL | {ignore}
+    spellings = _usual_spellings({label for row in labels for label in row} - missing, table.header.delimiter)
+    labels = [[spellings.get(label, label) for label in row] for row in labels]
     present = [label for row in labels for label in row if label not in missing]
     if not present:
         raise DataError(
@@ -90,9 +94,21 @@ def read_targets(
     return Target(name, per_residue, classes), values, problems
 
 
+def _usual_spellings(labels: set[str], delimiter: str) -> dict[str, str]:
+    """Labels that differ only in spaces or in how an accent is encoded are the same. So are 1 and 1.0."""
+    texts = list(labels)
+    mark = tables.decimal_mark(texts, delimiter)
+    with suppress(ValueError):
+        numbers = {text: tables.parse_number(text, mark) for text in texts}
+        if all(number.is_integer() for number in numbers.values()):  # a class name such as 01 stays as it is
+            return {text: str(int(number)) for text, number in numbers.items() if not text.isdecimal()}
+    return {text: " ".join(unicodedata.normalize("NFC", text).split()) for text in texts}
+
+
 def _is_quantity(label: str) -> bool:
-    """A number, also with a unit or a sign such as `<`: it is then refused, which is better than making it a class."""
-    return tables.is_number(re.sub(r"^[<>~≤≥$€£]\s*|\s*(%|°C|[a-zA-Zµ]{0,2}M|kcal/mol|[$€£])$", "", label))
+    """A number, also as in `<5`, `5 nM`, `(0.5)` or `5 ± 1`. It is then refused, which is better than a class of it."""
+    before, after = r"[<>~≤≥$€£(]=?", r"[%$€£)-]|°C|[a-zA-Zµμ]{0,2}M|k(cal|J)/mol|(±|\+/-).*"
+    return tables.is_number(re.sub(rf"^({before})\s*|\s*({after})$", "", label))
 
 
 def _class_names(labels: list[str], name: str) -> list[str]:
