@@ -19,6 +19,7 @@ from accel_trainer.loop.outputs import PerSampleOutputs
 from accel_trainer.means import Means
 from accel_trainer.optimization.losses import Mean, describe
 from accel_trainer.optimization.weighting import LossWeighting, Weighted
+from accel_trainer.packing import without_redirects
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import seed_host_and_device
 
@@ -86,7 +87,9 @@ class Evaluator:
         done = 0
         for batch, size in zip(step.batches, step.sizes, strict=True):
             try:
-                weighted, per_sample = self._weighting.evaluate(partial(self._call, eval_step, size), batch, size)
+                weighted, per_sample = without_redirects(
+                    self._weighting.evaluate, partial(self._call, eval_step, size), batch, size
+                )
             except torch.OutOfMemoryError:
                 if self.config.data.micro_batch_size != "auto":
                     raise

@@ -8,11 +8,13 @@ import torch
 
 from accel_trainer.data.loading import StepBatches
 from accel_trainer.errors import ConfigError, TrainingError
+from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.loop.session import Phase, Session
 from accel_trainer.loop.training import Training
 from accel_trainer.optimization.gradients import sum_over_global_batch
 from accel_trainer.optimization.losses import describe
 from accel_trainer.optimization.model import as_own_loss, named_like
+from accel_trainer.packing import without_redirects
 from accel_trainer.parallel.gathering import gather_rows
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import derive_seed, seed_host_and_device
@@ -62,8 +64,11 @@ def call_train_step(session: Session, step: StepBatches, phase: Phase) -> None:
     session.phase, session.step_batches, session.is_dummy_batch = phase, step, not any(step.sizes)
     session.largest_micro_batch = max(step.sizes)
     session.models.set_in_step(True)
+    train_step = session.trainer.train_step
+    if is_overridden(session.trainer, "train_step"):  # it may call the model's parts outside `optimize`
+        train_step = as_own_loss(train_step, session.models.by_name.values())
     try:
-        returned = session.trainer.train_step(step.batches)
+        returned = train_step(step.batches)
         if returned is not None and isinstance(returned, Mapping):
             session.trainer.log(returned)
     finally:
@@ -86,7 +91,7 @@ def optimize(session: Session, loss_fn: Callable[[Any], Any], batches: Sequence[
         loss_fn = _marking_dummies(
             session, loss_fn, {id(b) for b, size in zip(batches, sizes, strict=True) if not size}
         )
-    session.training.engine.optimize(loss_fn, batches, sizes, model)
+    without_redirects(session.training.engine.optimize, loss_fn, batches, sizes, model)
 
 
 def global_sum(session: Session, count: Callable[[Any], Any], batches: Sequence[Any]) -> torch.Tensor:

@@ -49,7 +49,7 @@ def loss_in(output: Any) -> Tensor | None:
 
 
 @contextmanager
-def leaving_no_trace(module: nn.Module, device: torch.device, keep_autocast: bool = False) -> Iterator[None]:
+def comparison_mode(module: nn.Module, device: torch.device, keep_autocast: bool = False) -> Iterator[None]:
     """Evaluation mode without gradients, in fp32 if the weights are. Restores modes, buffers and generators."""
     # Some layers keep numbers or tables beside their buffers, such as the length for which dynamic RoPE is scaled.
     states = [

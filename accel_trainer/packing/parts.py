@@ -53,7 +53,7 @@ def redirected(redirects: Sequence[Redirect]) -> Iterator[None]:
 
 
 def without_redirects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that packing already serves, in which the parts must run as they are."""
+    """For a call that packing already serves, and for the start-up check, which takes a redirect for compiled code."""
     if not _installed:
         return function(*args, **kwargs)
     paused = _installed.copy()

@@ -23,8 +23,8 @@ from accel_trainer.packing.comparison import (
     DIFFERS,
     Verdicts,
     at_tokens,
+    comparison_mode,
     describe_difference,
-    leaving_no_trace,
     loss_in,
     relative_difference,
     tensors_in,
@@ -53,7 +53,7 @@ def choose_pass(transformer: Transformer, call: TokenBatch, pack: bool, verdicts
         if call.has("position_ids"):
             order.insert(len(order) if call.has("attention_mask") else 0, Separation.MODEL_AS_CALLED)
         ways = [PackedPass(transformer, separation, transformer.position_rules()[0]) for separation in order]
-    with leaving_no_trace(transformer.module, call.device, keep_autocast=transformer.needs_16_bits):
+    with comparison_mode(transformer.module, call.device, keep_autocast=transformer.needs_16_bits):
         chosen = _Probe(transformer, call, pack, verdicts).first_that_matches(ways)
     if isinstance(chosen, PackedPass):
         chosen.varlen_dtype = choose_varlen_dtype(set(chosen.shapes), call.device)

@@ -13,8 +13,8 @@ from accel_trainer.integrations.packing import class_name
 from accel_trainer.packing.attention import AttentionShape, SequenceAttention, choose_varlen_dtype
 from accel_trainer.packing.comparison import (
     Verdicts,
+    comparison_mode,
     describe_difference,
-    leaving_no_trace,
     refusal,
     tensors_in,
     tolerance,
@@ -77,7 +77,7 @@ class SelfPacking:
     def _compare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         module, request = self._module, PackingRequest()
         device = next(module.parameters()).device
-        with leaving_no_trace(module, device):
+        with comparison_mode(module, device):
             expected = tensors_in(module(*args, **kwargs))
             found = tensors_in(self._packed(module, args, kwargs, request))
             limit = tolerance(module, device, expected)

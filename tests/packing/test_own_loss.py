@@ -73,6 +73,19 @@ def test_a_job_whose_loss_calls_the_backbone_keeps_packed_samples_apart(caplog):
     assert not any("_compiled_call_impl" in vars(part) for part in found.unwrapped_model.modules())
 
 
+def test_packed_rows_stay_apart_in_a_reference_pass_of_train_step(caplog):
+    class WithReference(Trainer):
+        def train_step(self, batches):
+            with torch.no_grad():
+                reference = from_backbone(self.model, self.model, batches[0])
+            super().train_step(batches)
+            return {"reference": reference}
+
+    found, expected = job("llama", False, flatten, WithReference), job("llama", False, pad, WithReference)
+    assert relative_error(update(found), update(expected)) < 1e-4 and not warnings_in(caplog)
+    assert records(found.run_dir)[0]["reference"] == pytest.approx(records(expected.run_dir)[0]["reference"], rel=1e-6)
+
+
 @pytest.mark.parametrize(
     ("kind", "loss", "collate"),
     [("lora", from_backbone, flatten), ("gpt2", from_unwrapped_model, boundaries_as_targets)],
