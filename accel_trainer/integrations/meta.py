@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,25 @@ def copied_modules(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """The modules that hold adapter weights, which the files of a base model never have."""
     return {part for layer in _adapter_layers(model) for held in _adapter_parts(layer) for part in held.modules()}
+
+
+def tied_parameters(model: nn.Module) -> set[tuple[nn.Module, str]]:
+    """The module and attribute of each weight that transformers replaces by another, after initializing both."""
+    return _places(model, "all_tied_weights_keys")
+
+
+def unsaved_parameters(model: nn.Module) -> set[tuple[nn.Module, str]]:
+    """Likewise those that `save_pretrained` leaves out, since they are computed, such as Marian's sinusoids."""
+    return _places(model, "_keys_to_ignore_on_save")
+
+
+def _places(model: nn.Module, listing: str) -> set[tuple[nn.Module, str]]:
+    places = set()
+    for owner in pretrained_models(model):
+        for path, _, attribute in (name.rpartition(".") for name in getattr(owner, listing, None) or ()):
+            with suppress(AttributeError):
+                places.add((owner.get_submodule(path), attribute))
+    return places
 
 
 def initializes_through_the_library(module: nn.Module) -> bool:

@@ -117,9 +117,9 @@ class _GroupInitializer:
                 if module not in concerned and concerned.isdisjoint(module._modules.values()):
                     continue
                 concerned.add(module)
-                for initializer in self._initializers(module, with_defaults):
-                    self._calls[label_of(initializer)][module] = None
-                    with self._without_borrowed(module):
+                with self._without_borrowed(module):
+                    for initializer in self._initializers(module, with_defaults):
+                        self._calls[label_of(initializer)][module] = None
                         _call(initializer, module, group)
             return {slot: slot.get().detach() for slot in group}  # an initializer may have assigned a new tensor
 
@@ -154,8 +154,9 @@ class _GroupInitializer:
 
     @contextmanager
     def _without_borrowed(self, module: nn.Module) -> Iterator[None]:
-        """A module's constructor never saw the tied weight that it was given later, so its default must not set it."""
-        borrowed = [(slot, slot.get()) for slot in self._borrowed.get(module, ())]
+        """A module's constructor never saw the tied weight that it was given later, so it must not overwrite it."""
+        tensors = [(slot, slot.get()) for slot in self._borrowed.get(module, ())]
+        borrowed = [(slot, tensor) for slot, tensor in tensors if tensor.is_meta or not _may_be_unset(tensor)]
         for slot, tensor in borrowed:
             slot.set(_like(slot, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from accel_trainer.distributed import main_logger
-from accel_trainer.integrations.meta import LIBRARY_INITIALIZATION, Initializer, library_initializers
+from accel_trainer.integrations.meta import LIBRARY_INITIALIZATION, Initializer, library_initializers, tied_parameters
 from accel_trainer.parallel.constructors import Write, constructors_of, line_of_call, tie_receivers, writes_of
 from accel_trainer.parallel.meta import Slot, meta_slots, slots_of
 
@@ -50,21 +50,25 @@ def label_of(initializer: Initializer) -> str:
 
 
 def borrowed_slots(model: nn.Module) -> dict[nn.Module, list[Slot]]:
-    """The tied weights that torch's own layers were given by another. If the source does not say, the first lends."""
-    from_library, ties = library_initializers(model), defaultdict(list)
+    """The tied weights that each module was given by another."""
+    from_library, tied_by_library = library_initializers(model), tied_parameters(model)
+    ties, borrowed = defaultdict(list), defaultdict(list)
     for slot in slots_of(model):
-        if slot.is_parameter and slot.module not in from_library:
+        if slot.is_parameter:
             ties[slot.get()].append(slot)
-    if not (tied := [slots for slots in ties.values() if len(slots) > 1]):
-        return {}
-    constructors = [constructor for module in model.modules() for constructor in constructors_of(module)]
+    tied = [slots for slots in ties.values() if len(slots) > 1]
+    constructors = [constructor for module in model.modules() for constructor in constructors_of(module) if tied]
     receivers = {module for constructor in constructors for module in tie_receivers(constructor)}
-    borrowed = defaultdict(list)
+
+    def is_given(slot: Slot) -> bool:
+        return slot.module in receivers or (slot.module, slot.attribute) in tied_by_library
+
     for slots in tied:
-        lender = min(slots, key=lambda slot: (slot.module in receivers, not own_initializers(slot.module)))
-        for slot in slots if own_initializers(lender.module) else ():
-            is_default = all(method.__module__.startswith("torch.") for method in _methods(slot.module))
-            if slot.module is not lender.module and is_default:
+        lender = min(slots, key=is_given)  # the first, if nothing says which
+        for slot in slots:
+            # A module with an initializer of its own may have been given the weight in order to set it.
+            is_default = all(str(method.__module__).startswith("torch.") for method in _methods(slot.module))
+            if slot.module is not lender.module and (is_default or slot.module in from_library):
                 borrowed[slot.module].append(slot)
     return borrowed
 

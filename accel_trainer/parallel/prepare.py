@@ -12,7 +12,7 @@ from torch import nn
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
-from accel_trainer.integrations.meta import adapter_modules
+from accel_trainer.integrations.meta import adapter_modules, unsaved_parameters
 from accel_trainer.parallel.initialization import initialize
 from accel_trainer.parallel.initializers import count_writes
 from accel_trainer.parallel.layers import find_layers, outermost
@@ -123,7 +123,8 @@ def _fill(
         slots = empty[name]
         if load_weights is not None:
             unloaded, adapters = still_unloaded(slots, layout), adapter_modules(module)
-            if missing := [slot for slot in unloaded if slot.module not in adapters]:
+            computed = unsaved_parameters(module)
+            if missing := [s for s in unloaded if s.module not in adapters and (s.module, s.attribute) not in computed]:
                 raise ConfigError(
                     f"{_listed(name, missing)} on the meta device, and run.init_from has no values for it; "
                     "name a source with all the model's weights, or load the rest before making the Trainer"

@@ -123,6 +123,7 @@ def test_on_meta_a_model_is_initialized_like_its_constructor_does(name, caplog):
     assert "constructor" not in caplog.text
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     for (key, parameter), other in zip(model.named_parameters(), expected.parameters(), strict=True):
+        assert torch.equal(parameter == 0, other == 0), key  # such as a tied embedding's padding row
         if other.min() == other.max():
             assert torch.equal(parameter, other), key
         else:
@@ -135,6 +136,18 @@ def test_a_pretrained_model_and_lora_on_top_of_it_are_filled_from_the_published_
     for name in ("llama", "llama+lora"):
         model = filled(on_meta(lambda name=name: build(name)), run={"init_from": "published"})
         assert torch.equal(model(input_ids=row).logits, pretrained(input_ids=row).logits)
+
+
+def test_weights_that_are_computed_and_never_published_need_no_file():
+    from transformers import MarianConfig, MarianMTModel
+
+    parts = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in parts.items()}
+    config = MarianConfig(vocab_size=9, d_model=8, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    pretrained = MarianMTModel(config)
+    pretrained.save_pretrained("published")
+    model = filled(on_meta(lambda: MarianMTModel(config)), run={"init_from": "published"})
+    assert torch.equal(weights(model), weights(pretrained))
 
 
 def test_an_adapter_alone_does_not_fill_its_base():
