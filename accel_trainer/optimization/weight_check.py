@@ -42,7 +42,8 @@ class Verdict:
     steps_watched: int = 0
     is_measured: bool = False
     is_stated: bool = False  # the weight is returned with the loss
-    floor: float = 0  # see `Observation`, for this and the next
+    floor: float = 0  # see `Observation`, for this and the next two
+    has_offset: bool = False
     divides_by_read: bool = False
     began_empty: bool = False  # no process's first micro-batch had a loss, so each finds the leading term by itself
     proposals: list[Rule | None] = field(default_factory=list)  # the different rules that the watched batches gave
@@ -74,7 +75,6 @@ class WatchedStep:
         self.verdict, self._gather, self._measurement = verdict, gather, measurement
         self._seen: list[tuple[Observation, float]] = []
         self._has_begun = False
-        self.floor: float = 0  # of the latest micro-batch
         if measurement is not None:
             verdict.is_measured = True
             if measurement.better_rule is not None:
@@ -94,7 +94,6 @@ class WatchedStep:
             weight = verdict.leading.weight_of(seen)
         else:
             weight = 0 if verdict.began_empty and seen.is_empty else seen.guess
-        self.floor = seen.floor
         if seen.samples:
             self._seen.append((seen, weight))
         return weight
@@ -133,6 +132,7 @@ class WatchedStep:
 
     def _note_guards(self, observations: Sequence[Observation]) -> None:
         self.verdict.floor = max([self.verdict.floor, *(seen.floor for seen in observations)])
+        self.verdict.has_offset |= any(seen.has_offset for seen in observations)
         self.verdict.divides_by_read |= any(seen.divides_by_read for seen in observations)
 
     def _collect_proposals(self, observations: Sequence[Observation]) -> bool:
@@ -160,6 +160,8 @@ class WatchedStep:
         verdict = self.verdict
         if verdict.leading is not None:
             verdict.rule = verdict.proposals[0] if len(verdict.proposals) == 1 else None
+            if verdict.has_offset:  # only tracing tells the guarded terms from the rest
+                verdict.rule = None
             if verdict.rule is None and any(seen.is_compiled for seen in observations):
                 verdict.leading = None  # tracing each call would mean running it twice
                 if is_cut and distance([seen.guess for seen in observations], weights) > TOLERANCE:

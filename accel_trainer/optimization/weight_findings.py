@@ -47,7 +47,8 @@ class SeenTerm:
     count: float
     size: float  # its absolute value in the loss
     is_by_row: bool  # a mean over all elements of a tensor with one row for each sample
-    compares_samples: bool
+    mixes_samples: bool
+    may_compare_samples: bool  # a shape suggests it, which in one micro-batch may be chance
     rule: Rule | None  # a rule that gave `count` on this batch
     is_certain: bool  # the rule follows from the operations, and not only from equal numbers
     is_divided_by_number: bool  # a sum divided by a Python number, which may or may not be a count
@@ -63,7 +64,8 @@ class Observation:
     has_own_weight: bool = False
     is_compiled: bool = False
     is_empty: bool = False  # the loss stands for no loss, as `logits.sum() * 0` does
-    floor: float = 0  # what all of the loss is divided by when its count is 0; 0 if there is no such number
+    floor: float = 0  # the least that all of its means are divided by; 0 if there is no such number
+    has_offset: bool = False  # beside means with such a floor, the loss has a constant or a penalty on the weights
     divides_by_read: bool = False  # by a count that Python has read
     # A plain 0 may be a true result, such as an error rate from Python. It is empty only beside a known leading term.
     is_constant: bool = False
@@ -114,9 +116,10 @@ class LeadingTerm:
         return SAMPLES if self.is_by_row and term.is_by_row else term.rule
 
 
-def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: Scalar, is_packed: bool) -> Observation:
+def observe(
+    tracer: LossTracer, loss: Any, terms: Sequence[Term], samples: int, guess: Rule, guessed: Scalar, is_packed: bool
+) -> Observation:
     """Bring what the tracer saw to the host. `guessed` is the weight by the rule `guess`."""
-    terms = tracer.terms_of(loss)
     if _are_times_0(terms) and isinstance(loss, torch.Tensor) and loss.numel() == 1 and not loss.item():
         is_constant = not terms and not loss.requires_grad
         return Observation(
@@ -129,7 +132,9 @@ def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: S
         if term.kind is Kind.SUM and term.origin & Origin.SAMPLE_MEAN:
             term = replace(term, kind=Kind.MEAN, number=samples, shape=(samples,))
         kind, count = term.kind, float(term.count())
-        is_scaled_to_mean = samples > 1 and math.isclose(float(term.scale), 1 / samples)  # `total * (1 / len(batch))`
+        is_scaled_to_mean = samples > 1 and math.isclose(
+            abs(float(term.scale)), 1 / samples
+        )  # `total * (1 / len(batch))`
         if kind is Kind.SUM and (term.origin & Origin.AVERAGED or is_scaled_to_mean):
             kind = Kind.UNKNOWN
         if kind is Kind.MEAN and _has_unrelated_divisor(term, count, tracer.samples):
@@ -139,18 +144,22 @@ def observe(tracer: LossTracer, loss: Any, samples: int, guess: Rule, guessed: S
             rule, is_certain = guess, is_packed  # packing rearranges the labels, but keeps their number
         size = abs(float(term.reduced) * float(term.scale))
         is_by_row = term.shape is not None and (term.shape or (1,))[0] == samples and not term.origin & Origin.SELECTED
-        compares = bool(term.origin & Origin.PAIRS)
+        mixes, compares = Origin.MIXED in term.origin, Origin.PAIRS in term.origin
         by_number = term.shape is None and not term.divisors and not tracer.numbers_read
         size = size if math.isfinite(size) else 0
-        seen.append(SeenTerm(name, kind, count, size, is_by_row, compares, rule, is_certain, by_number))
-    floors = {term.floor for term in terms}
+        seen.append(SeenTerm(name, kind, count, size, is_by_row, mixes, compares, rule, is_certain, by_number))
+    of_batch = [term for term in terms if Origin.BATCH | Origin.PARAMETERS in term.origin]
+    floors = {term.floor for term in of_batch}
+    has_offset = len(of_batch) < len(terms) or any(term.has_offset for term in terms)
+    floor = floors.pop() if len(floors) == 1 and not (has_offset and tracer.saw_compiled_loss) else 0
     return Observation(
         samples,
         float(guessed),
         tuple(seen),
         is_compiled=tracer.saw_compiled_loss,
-        floor=floors.pop() if len(floors) == 1 else 0,
-        divides_by_read=tracer.divides_by_read,
+        floor=floor,
+        has_offset=has_offset and floor > 0,
+        divides_by_read=tracer.arithmetic.divides_by_read,
     )
 
 
@@ -185,10 +194,12 @@ def estimate_error(observations: Sequence[Observation], weights: Sequence[float]
         parts = [(seen, term) for seen in observations for term in seen.terms if term.name == name]
         kinds, share = {term.kind for _, term in parts}, sum(term.size for _, term in parts) / (total or 1)
         several = [(seen, term) for seen, term in parts if seen.samples > 1] or parts
-        if all(term.compares_samples for _, term in several):
-            errors[PAIRS] += (share or 1) / 2  # with one sample in a part, such a loss is 0
-        elif kinds == {Kind.NONLINEAR}:
+        if kinds == {Kind.NONLINEAR}:
             errors[NONLINEAR] += share / 2
+        elif any(term.mixes_samples for _, term in parts):
+            errors[PAIRS] += (share if total else 1) / 2
+        elif all(term.may_compare_samples for _, term in several):
+            errors[PAIRS] += (share or 1) / 2  # with one sample in a part, such a loss is 0
         elif kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and _is_scaled_sum(parts)):
             errors[SUM] += share / 2
         elif kinds == {Kind.MEAN} and len(parts) == len(observations):

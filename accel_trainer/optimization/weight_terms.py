@@ -29,7 +29,9 @@ class Origin(IntFlag):
     BATCH = auto()  # from the batch
     PARAMETERS = auto()  # differentiably, from the model's parameters
     SELECTED = auto()  # its length depends on the data, as after indexing with a mask
-    PAIRS = auto()  # from an operation that mixes samples, such as a matrix that compares each with the others
+    POOLED = auto()  # a sum of a part from each of several samples
+    MIXED = auto()  # from several samples, and no sum of a part from each
+    PAIRS = auto()  # from a product whose shape suggests that it compares each sample with the others
     AVERAGED = auto()  # already divided by something that may be the size of the batch
     SAMPLE_MEAN = auto()  # already averaged over the samples, as by `mean(0)`
     MASKED = auto()  # by an operation that can write the ignored label
@@ -58,7 +60,9 @@ class Term:
     divisors: tuple["Divisor", ...] = ()  # the part that comes from tensors
     shape: tuple[int, ...] | None = None  # of what was reduced, if all of its elements count
     view: BatchView | None = None  # what was reduced, if that is a part of the batch
-    floor: float = 0  # what it is divided by when its count is 0, as by `count.clamp(min=1)`; 0 if unguarded
+    floor: float = 0  # the least that it is divided by, as with `count.clamp(min=1)`; 0 if unguarded
+    has_offset: bool = False  # a constant has been added to it
+    total: Tensor | None = None  # for a sum, `reduced` with its gradient
     resolve: Callable[[], tuple["Term", ...]] | None = None  # for the result of compiled code: finds its real terms
 
     def count(self) -> Scalar:
@@ -104,7 +108,7 @@ _OF_ROWS = {
     "multilabel_margin_loss",
     "multilabel_soft_margin_loss",
 }
-INNER_PRODUCTS = {"matmul", "dot", "vdot", "inner", "einsum", "tensordot"}  # sums, if they give a single number
+INNER_PRODUCTS = {"matmul", "dot", "vdot", "inner", "einsum", "tensordot", "trace"}  # sums, if they give one number
 REDUCTIONS = {"mean", "nanmean", "sum", "nansum", "count_nonzero", "ctc_loss", *_WITH_TARGETS, *_OF_ELEMENTS, *_OF_ROWS}
 
 
@@ -156,8 +160,19 @@ def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: O
 
 
 def scaled(terms: tuple[Term, ...], factor: Scalar) -> tuple[Term, ...]:
+    if type(factor) is float and factor == 1:
+        return terms
     factor = factor.detach() if isinstance(factor, Tensor) else factor
     return tuple(replace(term, scale=term.scale * factor) for term in terms)
+
+
+def guarded_part(terms: tuple[Term, ...]) -> Any:
+    """The sum of the terms whose count is guarded, with its gradient. None if that is all or none of them."""
+    guarded = [term for term in terms if term.floor]
+    if not guarded or (len(guarded) == len(terms) and not any(term.has_offset for term in terms)):
+        return None
+    parts = [term.total.reshape(()) * term.scale for term in guarded if term.total is not None]
+    return sum(parts) if len(parts) == len(guarded) else None
 
 
 def with_floor(terms: tuple[Term, ...], floor: float) -> tuple[Term, ...]:

@@ -23,12 +23,15 @@ from accel_trainer.optimization.weight_check import Verdict, WatchedStep
 from accel_trainer.optimization.weight_findings import PROBLEMS, Observation, observe
 from accel_trainer.optimization.weight_probe import measure
 from accel_trainer.optimization.weight_rules import Rule, first_guess, integer_labels
+from accel_trainer.optimization.weight_terms import Term, guarded_part
 from accel_trainer.optimization.weight_tracing import LossTracer, modules_to_step_aside_for
 from accel_trainer.parallel.layout import Layout
 
 logger = main_logger(__name__)
 
 LossFunction = Callable[[Any], Any]
+_Terms = tuple[Term, ...]
+_Guard = tuple[float, Any]  # the least that the loss is divided by, and its `guarded_part`
 
 _TRACED = (
     "the count that its %s is divided by. Finding that count traces each call; to save that time, return "
@@ -54,6 +57,7 @@ class LossWeighting:
         self._untraced: list[Any] | None = None
         self._latest: tuple[bool, Rule] | None = None  # for the log: whether a weight was returned, and the guess
         self._said: set[str] = set()
+        self._is_cut = True  # of the current step; an evaluation always is
 
     @property
     def problem(self) -> str | None:
@@ -73,14 +77,14 @@ class LossWeighting:
         """The verdict on `loss_fn`, and a `WatchedStep` as long as that is not final. Every process calls this."""
         layout, name = model.strategy.layout, _name_of(loss_fn)
         verdict = self._verdicts.get(name) or self._verdicts.setdefault(name, Verdict())
-        is_cut = len(batches) > 1 or layout.data_size > 1
+        is_cut = self._is_cut = len(batches) > 1 or layout.data_size > 1
         if verdict.is_settled and (verdict.was_cut or not is_cut):
             return verdict, None
         if verdict.is_settled:  # this is the first batch that is cut
             verdict.is_settled, verdict.steps_watched = False, 0
         self._untraced, measurement = None, None
         if is_cut and verdict.steps_watched < 2 and not verdict.is_measured and _is_default_loss(loss_fn):
-            measurement = measure(model, batches, sizes, device, self._watch)
+            measurement = measure(model, batches, sizes, device, lambda *call: self._watch(*call)[:2])
         return verdict, WatchedStep(verdict, layout.all_gather, measurement)
 
     def end_step(self, verdict: Verdict, step: WatchedStep | None, is_cut: bool) -> None:
@@ -103,36 +107,46 @@ class LossWeighting:
     ) -> tuple[dict[str, Any], Scalar, Scalar | None]:
         """The result of `loss_fn(batch)` as a mapping, its weight, and an extra weight or None.
 
-        `total / count.clamp(min=1)` may have a total although its count is 0, as a focal loss without positives does.
-        Such a loss is multiplied by the extra weight, which is no part of the batch's denominator.
+        `total / count.clamp(min=1)` is divided by more than its count if that is below 1, as in a focal loss without
+        positives. The extra weight makes up the difference. It is no part of the batch's denominator.
         """
-        output, weight = self._call(loss_fn, batch, samples, verdict, step)
-        at_count_0 = verdict.weight_at_count_0(verdict.floor if step is None else step.floor)
-        loss = output.get("loss")
-        if not (at_count_0 and samples) or output.get("weight") is not None or not _is_one_number(loss):
+        output, weight, (floor, guarded) = self._call(loss_fn, batch, samples, verdict, step)
+        least, loss = verdict.weight_at_count_0(floor), output.get("loss")
+        if not (least and samples) or output.get("weight") is not None or not _is_one_number(loss):
             return output, weight, None
-        if not isinstance(weight, torch.Tensor) and weight:
+        if not isinstance(weight, torch.Tensor) and weight >= least:
             return output, weight, None
-        value = output["loss"].detach().reshape(())
-        extra = (value.isfinite() & (value != 0) & (weight == 0)) * at_count_0
-        return output, weight, (extra.item() or None) if extra.is_cpu else extra
+        is_apart = self._is_cut and guarded is not None
+        value = (guarded if is_apart else output["loss"]).detach().reshape(())
+        is_short = weight < least if self._is_cut else weight == 0
+        extra = torch.where(value.isfinite() & (value != 0) & is_short, least - weight, 0.0)
+        if extra.is_cpu and not extra.item():
+            return output, weight, None
+        if is_apart:  # the rest of the loss, such as a penalty on the weights, must not get the extra weight
+            share = torch.where(extra > 0, extra / (weight + extra), 0)
+            output["loss"] = output["loss"] + share * (guarded - output["loss"])
+        return output, weight, extra.item() if extra.is_cpu else extra
 
     def _call(
         self, loss_fn: LossFunction, batch: Any, samples: int, verdict: Verdict, step: WatchedStep | None
-    ) -> tuple[dict[str, Any], Scalar]:
+    ) -> tuple[dict[str, Any], Scalar, _Guard]:
         rule, leading, given = verdict.rule, verdict.leading, batch
         # Taken now, since the call may remove them, as in `batch.pop("labels")`.
         labels = integer_labels(batch)
         counted = None if rule is None or rule.kind == "samples" else rule.tensor_in(batch)
         weight: Scalar | None = None
+        guard: _Guard = verdict.floor, None
         if step is not None:
-            output, seen = self._watch(loss_fn, batch, samples)
-            weight = step.add(seen)
+            output, seen, terms = self._watch(loss_fn, batch, samples)
+            weight, guard = step.add(seen), (seen.floor, guarded_part(terms) if seen.has_offset else None)
         elif leading is not None and rule is None:
             tracer = LossTracer(None, samples, False, verdict.divides_by_read or self._divides_by_read())
             with tracer.watching(self._untraced_modules()):
                 output = as_mapping(loss_fn(batch))
-            terms = tracer.terms_of(loss := output.get("loss"))
+            terms = tracer.arithmetic.terms_of(loss := output.get("loss"))
+            floors = {term.floor for term in terms}
+            floor = verdict.floor or (floors.pop() if len(floors) == 1 and not terms[0].has_offset else 0)
+            guard = floor, guarded_part(terms) if verdict.has_offset else None
             weight = leading.weight_in(terms)
             if not terms and _is_one_number(loss):  # a constant 0 stands for no loss
                 weight = (output["loss"].detach().reshape(()) != 0) * self._guess(batch, labels, samples)[1]
@@ -145,16 +159,17 @@ class LossWeighting:
         if (step is not None or not self._said) and "loss" in output:
             self._latest = has_own_weight, first_guess(_labels_after(batch, labels), self._shifts)
         if has_own_weight:
-            return output, checked_weight(output["weight"])
+            return output, checked_weight(output["weight"]), guard
         if rule is not None and (step is None or leading is None):
             if batch is not given and rule.path == ("labels",):
                 counted = rule.tensor_in(batch)
             weight = rule.count(counted, samples)
             weight = weight if weight is None or leading is None else leading.scale(weight)
-        return output, self._guess(batch, labels, samples)[1] if weight is None else weight
+        return output, self._guess(batch, labels, samples)[1] if weight is None else weight, guard
 
     def begin_evaluation(self) -> None:
         """Each pass is checked on its own first micro-batch, so what ran before it does not change its result."""
+        self._is_cut = True
         # A rule without a leading term was found by comparing gradients, which an evaluation cannot do.
         measured = [verdict for verdict in self._verdicts.values() if verdict.rule and not verdict.leading]
         self._evaluation, self._untraced = replace(measured[0], is_settled=True) if measured else Verdict(), None
@@ -181,22 +196,23 @@ class LossWeighting:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._verdicts = {name: Verdict.from_stored(stored) for name, stored in state.items()}
 
-    def _watch(self, loss_fn: LossFunction, batch: Any, samples: int) -> tuple[dict[str, Any], Observation]:
+    def _watch(self, loss_fn: LossFunction, batch: Any, samples: int) -> tuple[dict[str, Any], Observation, _Terms]:
         labels, tracer = integer_labels(batch), LossTracer(batch, samples, True, self._divides_by_read())
         with tracer.watching(self._untraced_modules()):
             output = as_mapping(loss_fn(batch))
         counted = self._as_counted(batch)
         if output.get("weight") is not None:
-            tracer.release()
-            return output, Observation(samples, float(checked_weight(output["weight"])), has_own_weight=True)
+            tracer.arithmetic.release()
+            return output, Observation(samples, float(checked_weight(output["weight"])), has_own_weight=True), ()
         is_packed = counted is not batch or any(model.is_packed for model in self._models)
         guess, guessed = self._guess(counted, labels, samples)
         try:
-            return output, observe(tracer, output.get("loss"), samples, guess, guessed, is_packed)
+            terms = tracer.arithmetic.terms_of(output.get("loss"))
+            return output, observe(tracer, output.get("loss"), terms, samples, guess, guessed, is_packed), terms
         except (RuntimeError, TypeError, ValueError):  # such as tensors from inside vmap, which cannot be read
-            return output, Observation(samples, float(guessed))
+            return output, Observation(samples, float(guessed)), ()
         finally:
-            tracer.release()
+            tracer.arithmetic.release()
 
     def _divides_by_read(self) -> bool:
         return any(verdict.divides_by_read for verdict in self._verdicts.values())

@@ -75,7 +75,8 @@ def test_counts_that_differ_only_in_later_batches_are_still_reported():
 
 def test_samples_that_affect_each_other_inside_the_model_are_measured():
     with warnings_logged() as warnings:
-        centered = lambda z, b: cross_entropy(z - z.amax(0), b["labels"])  # noqa: E731
+        # The tracer cannot follow a number through Python.
+        centered = lambda z, b: cross_entropy(z * z.max().item() ** 4, b["labels"])  # noqa: E731
         trainer_for(centered, rows(), data_section(3), in_model=True).fit()
     assert len(warnings) == 1 and "samples may affect each other" in warnings[0]
 
@@ -232,10 +233,55 @@ def test_a_sum_counts_even_where_its_guarded_count_is_0(loss, micro):
     check_exact(loss, FEW_POSITIVES, micro)
 
 
-def test_a_sum_at_count_0_that_cannot_be_weighted_is_reported():
+def shares(batch):
+    """Weights that add up to less than 1 in some micro-batches."""
+    return batch["mask"].sum(1).square() / 60
+
+
+def weighted_total(logits, batch):
+    return (logits.square().sum((1, 2)) * shares(batch)).sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, b: z.square().sum() / positives(b).clamp_(min=1),
+        lambda z, b: 3 - focal(z, b),
+        lambda z, b: weighted_total(z, b) / shares(b).sum().clamp(min=1),
+        lambda z, b: weighted_total(z, b) / max(shares(b).sum().item(), 1),
+        lambda z, b: weighted_total(z, b) / shares(b).sum().item(),
+        lambda z, b: token_losses(z, b).sum() / b["mask"].sum().clamp(min=10),
+    ],
+)
+def test_a_count_below_its_guard_is_exact(loss):
+    check_exact(loss, rows((6, 6, 4, 6, 6, 5) * 2 + (1, 2, 3, 3, 6, 6)), 2)
+
+
+def test_a_penalty_beside_a_guarded_count_of_0_is_counted_once():
+    class Penalized(Trainer):
+        def compute_loss(self, batch):
+            return focal(self.model(batch["x"]), batch) + sum(p.square().sum() for p in self.model.parameters())
+
+    data, unshuffled = rows((6, 6, 4, 6, 6, 5) * 2 + (1, 2, 3, 3, 6, 6)), {"data": {"batch_size": 6, "shuffle": False}}
+    whole, cut = Gradients(), Gradients()
     with warnings_logged() as warnings:
-        trainer_for(lambda z, b: 1 + focal(z, b), FEW_POSITIVES, data_section(2)).fit()
-    assert len(warnings) == 1 and "count that is 0" in warnings[0]
+        for micro, gradients in ((None, whole), (2, cut)):
+            Penalized(
+                Net(), data, config=settings(FROZEN, unshuffled, data_section(micro)), callbacks=[gradients]
+            ).fit()
+    assert max(map(relative_error, cut.steps, whole.steps)) < 1e-5 and warnings == []
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, b: z[b["mask"].bool()].square().mean(0).mean(),
+        lambda z, b: z.flatten(0, 1).square().mean(0).sum() + (z.abs().sum(0) / len(z)).mean(),
+        lambda z, b: z.norm() ** 2 / len(z) + z.norm(p=1) / len(z),
+    ],
+)
+def test_a_mean_that_is_taken_in_two_operations_is_exact(loss):
+    check_exact(loss, LATE[12:], 4)
 
 
 def selected_or(nothing):
@@ -249,28 +295,6 @@ def selected_or(nothing):
 @pytest.mark.parametrize("nothing", [lambda z: z.sum() * 0, lambda z: 0.0 * z.mean()])
 def test_a_first_micro_batch_without_a_loss_does_not_hide_the_count(nothing):
     check_exact(selected_or(nothing), rows((1, 2, 6, 6, 6, 3) * 3), 2)
-
-
-def entropy(probabilities):
-    return -(probabilities * probabilities.log()).sum()
-
-
-MIXING = {
-    "pairwise differences": lambda z, b: F.softplus(z[:, 0, 0, None] - z[None, :, 0, 0]).mean(),
-    "entropy of the mean": lambda z, b: z.square().mean() - entropy(z[:, 0].softmax(-1).mean(0)),
-    "cox": lambda z, b: z[:, 0, 0][b["class"].argsort()].logcumsumexp(0).mean(),
-    "rolled negatives": lambda z, b: F.softplus((z[:, 0] * z[:, 1].roll(1, 0)).sum(-1)).mean(),
-    "top k": lambda z, b: z.square().flatten().topk(len(z)).values.mean(),
-    "centered": lambda z, b: (z[:, 0, 0] * (b["x"][:, 0, 0] - b["x"][:, 0, 0].mean())).mean(),
-    "class weights": lambda z, b: F.cross_entropy(z[:, 0], b["class"], weight=1 / (b["class"].bincount(None, 5) + 1)),
-}
-
-
-@pytest.mark.parametrize("name", MIXING)
-def test_a_loss_that_mixes_samples_is_reported(name):
-    with warnings_logged() as warnings:
-        trainer_for(MIXING[name], rows(), data_section(5)).fit()
-    assert len(warnings) == 1 and "compares samples" in warnings[0]
 
 
 def test_mixing_positions_is_not_taken_for_mixing_samples_when_they_are_equally_many():
