@@ -26,7 +26,7 @@ from accel_trainer.checkpoint.weight_files import weight_files
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations import export_peft as peft
 from accel_trainer.integrations.export import CONFIG, from_stored_names, has_adapters, never_saved
-from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.integrations.export_reading import Adapters
 from accel_trainer.wrappers import unwrap
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class _Source:
     read: Callable[[str, Any], Any]
     frozen: dict[str, str] = field(default_factory=dict)  # fingerprints of what was left out
     covers: set[str] | None = None  # the part of the model that an adapter file is about
+    adapters: Adapters = field(default_factory=Adapters)
 
 
 def load_into(
@@ -101,6 +102,7 @@ def load_into(
             "which shards the model first, or call model.to_empty(device=...) before loading."
         )
     view.load((name, source.read(stored_names[name], view.state[name])) for name in report.loaded)
+    source.adapters.set_masks(report.loaded)
     incomplete = report.missing or report.unexpected or report.mismatched
     logger.log(logging.WARNING if incomplete else logging.INFO, "weights from %s: %s", source.path, report)
     return report
@@ -194,30 +196,23 @@ def _open_files(path: Path, files: list[Path], checkpoint: str | int, model: nn.
     if checkpoint not in ("best", "latest"):
         raise CheckpointError(f"{path} is one set of weights, with no checkpoint {checkpoint!r}. Give a run's folder.")
     model, tensors, covers = unwrap(model), TensorReader(files).lazy_tensors(), None
-    state = ModuleView(model).state
+    state, adapters = ModuleView(model).state, Adapters()
     if files[0].name == peft.ADAPTER_WEIGHTS and has_adapters(model):
-        tensors, covers = _read_adapters(files[0].parent, model, with_subfolders=path.is_dir())
+        adapters = _read_adapters(files[0].parent, model, with_subfolders=path.is_dir())
+        tensors, covers = adapters.tensors, adapters.required
     elif not renames and not store.is_ours(files[0].parent):  # a rename is written for the names in the file
         if (files[0].parent / CONFIG).is_file() or tensors.keys() - state.keys():
             tensors, covers = from_stored_names(model, tensors), state.keys() - never_saved(model)
         if has_adapters(model) and tensors.keys() <= (base := peft.base_names(model)).keys():
             tensors, covers = tensors | peft.copies_to_train(model, tensors), set(base)
     shapes: dict[str, Any] = {name: tensor.shape for name, tensor in tensors.items()}
-    return _Source(path, shapes, lambda name, like: read_like(tensors[name], like), covers=covers)
+    return _Source(path, shapes, lambda name, like: read_like(tensors[name], like), covers=covers, adapters=adapters)
 
 
-def _read_adapters(folder: Path, model: nn.Module, with_subfolders: bool) -> tuple[dict[str, LazyTensor], set[str]]:
-    """The tensors by the model's names, and the names that these adapters must supply."""
-    tensors: dict[str, LazyTensor] = {}
-    covers, prefix = set[str](), peft.key_prefix(model)
+def _read_adapters(folder: Path, model: nn.Module, with_subfolders: bool) -> Adapters:
+    adapters = Adapters()
     for subfolder, adapter in peft.adapter_folders(model).items():
         file = folder / subfolder / peft.ADAPTER_WEIGHTS
         if not subfolder or (with_subfolders and file.is_file()):
-            names, stored = peft.loadable_keys(model, adapter), TensorReader([file]).lazy_tensors()
-            if "prompt_embeddings" in stored.keys() - names.keys():
-                raise CheckpointError(
-                    f"{file} holds the prompt encoder's output, and not its weights. Load the run's folder instead."
-                )
-            tensors |= {names.get(key, key.removeprefix(prefix)): tensor for key, tensor in stored.items()}
-            covers |= set(names.values())
-    return tensors, covers
+            adapters.read(model, adapter, file, TensorReader([file]).lazy_tensors())
+    return adapters

@@ -9,7 +9,7 @@ from accel_trainer.checks.measures import fingerprint, largest_difference, on_an
 from accel_trainer.checks.report import Row
 from accel_trainer.checks.trials import Trial, Trials, copied
 from accel_trainer.errors import AccelTrainerError
-from accel_trainer.integrations.reloading import difference_from_pretrained, exports_only_prompts
+from accel_trainer.integrations.reloading import difference_from_pretrained
 from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.optimization.losses import Mean, as_mapping, call_model
 from accel_trainer.optimization.weight_rules import tensors_of
@@ -23,10 +23,6 @@ _TOLERANCE = 1e-4
 def check_export(trials: Trials, trial: Trial) -> Row:
     """`trial` is the latest. Afterwards the model no longer holds its weights."""
     root = trials.models.root
-    if any(map(exports_only_prompts, trials.models.modules.values())):
-        return Row(
-            EXPORT, "skipped", note="PEFT exports the prompt encoder's output, which has no place in this model."
-        )
     try:
         folder = trials.trainer.export(trials.session.run.dir / "checked-export", "latest")
         trained_outputs, trained_weights = _outputs_and_weights(trials, trial.first_batch, averaged=True)

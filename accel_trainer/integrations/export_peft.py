@@ -72,26 +72,20 @@ def adapter_keys(model: Any, adapter: str) -> dict[str, str] | None:
         return None
 
 
-def loadable_keys(model: Any, adapter: str) -> dict[str, str]:
-    """Like `adapter_keys`. Of a computed file, it gives the keys that are named after a tensor of the model."""
-    if (keys := adapter_keys(model, adapter)) is not None:
-        return keys
-    own = [name for name in bare_tensors(model) if adapter in name.split(".")]
-    keys = {key_prefix(model) + re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", n): n for n in own}
-    if [name for name in own if name.startswith("prompt_encoder.")] == [f"prompt_encoder.{adapter}.embedding.weight"]:
-        keys["prompt_embeddings"] = keys.pop("prompt_encoder.embedding.weight")
-    return keys
-
-
 def compute_adapter(model: Any, adapter: str, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The adapter's file for these weights, such as the prompt that a prompt encoder gives."""
-    state = bare_tensors(model) | dict(weights)
+    """The adapter's file for these weights, such as the prompt that a prompt encoder gives.
+
+    The encoder's own weights are added, so that training can go on from the file. PEFT ignores their keys.
+    """
+    state, prefix = bare_tensors(model) | dict(weights), f"prompt_encoder.{adapter}."
+    encoder = {"prompt_encoder." + name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:
             module.training = False  # dropout would alter the prompt, and draw from the run's generator
         with substituted(model, weights), torch.no_grad():
-            return {key: tensor.detach() for key, tensor in _file_of(model, adapter, state).items()}
+            file = _file_of(model, adapter, state) | (encoder if len(encoder) > 1 else {})
+            return {key: tensor.detach() for key, tensor in file.items()}
     finally:
         for module in training:
             module.training = True

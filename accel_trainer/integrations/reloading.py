@@ -8,14 +8,6 @@ import torch
 from accel_trainer.wrappers import bare_name
 
 
-def exports_only_prompts(model: Any) -> bool:
-    """P-tuning and its like train an encoder of the prompt, and PEFT saves only what that encoder gives."""
-    config = model.active_peft_config if hasattr(type(model), "active_peft_config") else None
-    if not getattr(config, "is_prompt_learning", False):
-        return False
-    return any(not name.endswith(".embedding.weight") for name, _ in model.prompt_encoder.named_parameters())
-
-
 def difference_from_pretrained(model: Any, folder: Path) -> str | None:
     """How the loaded model differs from `model`, to follow "from_pretrained". None for a model of another library."""
     is_transformers = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)

@@ -152,6 +152,48 @@ def test_base_tensors_that_are_not_the_pretrained_ones_go_with_the_adapter(save_
     assert not [record for record in caplog.records if record.name.startswith("accel_trainer")]
 
 
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 4}
+LAYERS = {"target_modules": ["q_proj", "v_proj"]}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks", "ignore:The following rank_pattern keys")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("PromptEncoderConfig", PROMPT),
+        ("PrefixTuningConfig", PROMPT | {"prefix_projection": True}),
+        ("ShiraConfig", LAYERS | {"r": 2}),
+        ("VBLoRAConfig", LAYERS | {"r": 2, "vector_length": 4, "num_vectors": 6, "save_only_topk_weights": True}),
+        ("AdaLoraConfig", LAYERS | {"init_r": 4, "target_r": 2, "total_step": 9}),
+    ],
+)
+def test_an_adapter_file_that_peft_computes_loads_into_a_new_model(kind, settings, caplog):
+    import peft
+
+    def adapted(seed):
+        torch.manual_seed(seed)
+        mask = {"random_seed": seed} if kind == "ShiraConfig" else {}
+        return peft.get_peft_model(load(), getattr(peft, kind)(**settings, **mask))
+
+    load = pretrained()
+    model, fresh = adapted(0), adapted(1)
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad * torch.randn_like(parameter)
+    if kind == "AdaLoraConfig":  # as its pruning leaves it
+        scales = {name: parameter for name, parameter in model.base_model.model.named_parameters() if "lora_E" in name}
+        model.peft_config["default"].rank_pattern = {name: [True, False, True, False] for name in scales}
+        for scale in scales.values():
+            scale.data[1::2] = 0
+    folder = export_checkpoint(save_one({"model": model}), "export")
+    load_weights(fresh, folder)
+    torch.testing.assert_close(logits(fresh), logits(model))
+    assert all(parameter.isfinite().all() for parameter in fresh.parameters())
+    assert ("other masks" in caplog.text) == (kind == "ShiraConfig")
+    for_inference = peft.PeftModel.from_pretrained(load(), folder)
+    torch.testing.assert_close(logits(for_inference), logits(model))
+    load_weights(for_inference, folder)
+
+
 def test_a_prompt_encoders_output_is_exported_from_the_average_without_the_model():
     from peft import PeftModel, PromptEncoderConfig, get_peft_model
 
@@ -162,8 +204,9 @@ def test_a_prompt_encoders_output_is_exported_from_the_average_without_the_model
     folder = export_both_ways(save_one({"model": model, "ema": ema}), model)
     assert model.prompt_encoder.training
     assert_same(logits(PeftModel.from_pretrained(language_model(), folder)), logits(average))
+    average.save_pretrained("by-peft")
     with pytest.raises(CheckpointError, match="Load the run's folder"):
-        load_weights(model, folder)
+        load_weights(model, "by-peft")
     with pytest.raises(CheckpointError, match="cannot be merged"):
         export_checkpoint("run/checkpoints/checkpoint-1", "merged", model=model, merge=True)
 
@@ -297,7 +340,7 @@ def _export_while_sharded():
         load_checkpoint_weights(model, path)
         if distributed.is_main():
             adapter = export_both_ways(path, model)
-            assert len(load_file(adapter / "adapter_model.safetensors")) == (2 if name == "lora" else 1)
+            assert len(load_file(adapter / "adapter_model.safetensors")) == (2 if name == "lora" else 8)
             assert_same(logits(PeftModel.from_pretrained(load(), adapter)), expected)
         if distributed.is_main() and name == "lora":  # the frozen base comes from the pretrained files
             merged = export_checkpoint(path, "merged", model=model, merge=True)
