@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from accel_trainer import distributed
 from accel_trainer.checks.cuts import check_cuts
-from accel_trainer.checks.dropout import uses_dropout
+from accel_trainer.checks.dropout import dropout_in
 from accel_trainer.checks.exports import check_export
 from accel_trainer.checks.measures import largest_difference, metric_difference, on_any_process
 from accel_trainer.checks.report import Row, format_report, some_of
@@ -23,9 +23,11 @@ TRAINS, RESUME, WORKERS = f"{STEPS} steps run", "a resume gives the same bits", 
 EVALUATIONS, PARAMETERS = "two evaluations agree", "every trainable parameter is trained"
 _STOPS = (1, STEPS // 2)
 _DROPOUT = (
-    "They agree only because they are seeded alike: dropout is applied in evaluation. Unless that is meant, pass "
-    "training=self.training to F.dropout, and dropout_p=0 to scaled_dot_product_attention when not training."
+    "They agree only because they are seeded alike: dropout is applied in evaluation. Pass training=self.training "
+    "to F.dropout, or training=True if that is meant, and dropout_p=0 to scaled_dot_product_attention when not "
+    "training."
 )
+_MEANT_DROPOUT = "Dropout is on in evaluation, as for Monte Carlo dropout. Every evaluation draws the same masks."
 _UNSEEDED = (
     "something draws random numbers that no seed reaches, such as numpy.random.default_rng() without a seed, or keeps "
     "a position in an iterator. Draw from the global generators of torch, NumPy or random, which every step seeds."
@@ -120,9 +122,9 @@ def _check_evaluations(trials: Trials, first: dict[str, float]) -> Row:
     before = trials.snapshot_of_objects()
     difference, key = metric_difference(trials.trainer.evaluate(), first, 1e-2)
     if difference <= _rounding(trials):
-        if uses_dropout(trials.trainer.evaluate):
+        if (dropout := dropout_in(trials.trainer.evaluate)) == "forgotten":
             return Row(EVALUATIONS, "FAIL", "dropout is on", _DROPOUT)
-        return Row(EVALUATIONS, "pass", f"{difference:.1e}")
+        return Row(EVALUATIONS, "pass", f"{difference:.1e}", _MEANT_DROPOUT if dropout == "meant" else "")
     changed = [name for name in before.changed() if not name.startswith("self.state")]
     cause = f"evaluating changes {some_of(changed)}; leave that as it is, or reset it." if changed else _UNSEEDED
     return Row(EVALUATIONS, "FAIL", f"{difference:.1e}", f"{key!r} differs, probably because {cause}")

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from accel_trainer import EMA, Callback, Trainer, distributed
+from accel_trainer.checks.dropout import dropout_in
 from accel_trainer.checks.snapshot import Snapshot
 from tests.checks.jobs import MEANS, OTHERS, Net, cross_entropy, rows, stacked
 from tests.support.fsdp import turn_on_fsdp2
@@ -167,6 +168,25 @@ def test_dropout_in_evaluation_and_a_sum_behind_noise_both_fail():
     loss = lambda z, b: (nn.functional.dropout(z) - torch.randn_like(z)).square().sum()  # noqa: E731
     failed, text = failures(Trainer(Net(loss), DATA, DATA[:4], config=config()))
     assert {"evaluations", "gradient"} <= failed and "training=self.training" in text and "it is a sum" in text
+
+
+def test_monte_carlo_dropout_in_evaluation_is_no_fault():
+    class Sampling(Trainer):
+        def eval_step(self, batch):
+            self.model.body[2].train()
+            logits = torch.stack([self.model.body(batch["x"]) for _ in range(3)])
+            return {"loss": cross_entropy(logits.mean(0), batch["labels"]), "spread": logits.std(0).mean()}
+
+    failed, text = failures(Sampling(Net(MEANS["targets"], dropout=0.3), DATA, DATA[:4], config=config()))
+    assert not failed and "Monte Carlo" in text
+
+
+def test_dropout_is_meant_if_the_code_asks_for_it_or_repeats_it():
+    x, dropout = torch.ones(4), nn.functional.dropout
+    assert dropout_in(lambda: dropout(x, 0.5)) == "forgotten"
+    assert dropout_in(lambda: dropout(x, 0.5, training=True)) == dropout_in(lambda: dropout(x, 0.5, True)) == "meant"
+    assert dropout_in(lambda: [dropout(x, 0.5) for _ in range(2)]) == "meant"
+    assert dropout_in(lambda: nn.Dropout().eval()(x)) == "off"
 
 
 def test_a_mean_over_padding_is_not_advised_to_become_a_mean():
