@@ -57,7 +57,7 @@ class _CheckpointedForward:
 
     def __init__(self, layer: nn.Module, offload: bool) -> None:
         self.__wrapped__ = layer.forward  # under this name `inspect.signature` finds the layer's arguments
-        self._offload = offload
+        self._layer, self._offload = layer, offload
         self._buffers = [
             (module, name)
             for module in layer.modules()
@@ -86,6 +86,10 @@ class _CheckpointedForward:
             nonlocal has_run
             is_repeat, has_run = has_run, True
             if is_repeat:
+                # FSDP2 gathers a layer when its output's gradient arrives. That of an auxiliary loss, which the layer
+                # has kept as an attribute, can come first.
+                if callable(gather := getattr(self._layer, "unshard", None)):
+                    gather()
                 values = tuple(copy_cache(caches[i]) if i in caches else value for i, value in enumerate(values))
             with before.restored() if is_repeat else nullcontext():
                 return forward(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))

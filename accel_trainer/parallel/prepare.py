@@ -120,10 +120,9 @@ def _fill(
         load_weights()
     resume_loads_all = resumes and config.checkpoint.save_frozen
     for name, module in models.items():
-        slots = empty[name]
+        slots, adapters = empty[name], adapter_modules(module)
         if load_weights is not None:
-            unloaded, adapters = still_unloaded(slots, layout), adapter_modules(module)
-            computed = unsaved_parameters(module)
+            unloaded, computed = still_unloaded(slots, layout), unsaved_parameters(module)
             if missing := [s for s in unloaded if s.module not in adapters and (s.module, s.attribute) not in computed]:
                 raise ConfigError(
                     f"{_listed(name, missing)} on the meta device, and run.init_from has no values for it; "
@@ -133,6 +132,11 @@ def _fill(
         elif resume_loads_all:
             slots = [slot for slot in slots if not slot.is_persistent]
         if unset := initialize(module, slots, derive_seed(config.seed, "initialization", name), writes[name]):
+            if of_adapters := [slot for slot in unset if slot.module in adapters]:
+                raise ConfigError(
+                    f"{_listed(name, of_adapters)} on the meta device, but this PEFT method starts from the base's "
+                    "values; give get_peft_model a base that from_pretrained has loaded, or use plain LoRA"
+                )
             other_cure = (
                 "load it with run.init_from"
                 if unset[0].is_persistent

@@ -13,7 +13,7 @@ from accel_trainer import EMA, Callback, Trainer, distributed, set_seed
 from accel_trainer.errors import ConfigError
 from accel_trainer.parallel.activations import checkpoint_activations
 from accel_trainer.parallel.layers import find_layers
-from tests.parallel.toys import Decoder, decoder, on_meta, trainer_of
+from tests.parallel.toys import Block, Decoder, decoder, on_meta, trainer_of
 from tests.support.fsdp import turn_off_fsdp2, turn_on_fsdp2
 from tests.support.processes import run_processes
 from tests.support.toys import (
@@ -43,6 +43,7 @@ def two_processes(tmp_path_factory):
 def every_scenario(folder):
     os.chdir(folder)
     scenarios = [reentrant_then_adafactor, with_each_launcher_option, generated_in_every_way, with_buffers]
+    scenarios.append(with_auxiliary_losses)
     return {scenario.__name__: scenario() for scenario in scenarios}
 
 
@@ -89,6 +90,34 @@ def with_each_launcher_option():
 def test_every_launcher_option_gives_the_weights_of_one_process(two_processes):
     expected = trained(trainer_of(with_temperature(decoder()), ADAM))
     assert max(relative_error(result, expected) for result in two_processes["with_each_launcher_option"]) < 1e-5
+
+
+class KeepsALoss(Block):
+    def forward(self, hidden):
+        output = super().forward(hidden)
+        self.loss = output.square().mean()
+        return output
+
+
+class WithAuxiliaryLosses(Trainer):
+    def compute_loss(self, batch):
+        return self.model(batch).mean() + sum(block.loss for block in self.unwrapped_model.blocks)
+
+
+def trained_with_auxiliary_losses(checkpointing):
+    model, rows = decoder(), list(torch.arange(48).view(16, 3) % 11)
+    model.blocks = nn.ModuleList(KeepsALoss(0.0) for _ in range(2))
+    config = settings(SGD, data={"batch_size": 8}, train={"activation_checkpointing": checkpointing})
+    return trained(WithAuxiliaryLosses(model, rows, config=config))
+
+
+def with_auxiliary_losses():
+    turn_on_fsdp2()
+    return trained_with_auxiliary_losses(True)
+
+
+def test_a_sharded_and_checkpointed_layer_can_keep_an_auxiliary_loss(two_processes):
+    assert relative_error(two_processes["with_auxiliary_losses"], trained_with_auxiliary_losses(False)) < 1e-5
 
 
 class Centering(nn.Module):

@@ -150,6 +150,15 @@ def test_weights_that_are_computed_and_never_published_need_no_file():
     assert torch.equal(weights(model), weights(pretrained))
 
 
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"trainable_token_indices": [1]}])
+def test_an_adapter_that_starts_from_the_bases_values_asks_for_a_real_base(options):
+    import peft
+
+    model = on_meta(lambda: peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, **options)))
+    with pytest.raises(ConfigError, match="this PEFT method starts from the base's values"):
+        filled(model)
+
+
 def test_an_adapter_alone_does_not_fill_its_base():
     build("llama+lora").save_pretrained("adapter")
     with pytest.raises(ConfigError, match=r"embed_tokens\.weight .* run\.init_from has no values"):
