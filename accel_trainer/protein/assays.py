@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,10 +22,6 @@ from accel_trainer.tracking.held_warnings import holding_logger
 
 logger = holding_logger(__name__)
 
-MUTANT_COLUMNS = [
-    *("mutant", "mutants", "mutation", "mutations", "variant", "variants", "substitution", "substitutions"),
-    *("aa_substitutions", "hgvs_pro", "hgvs_p", "hgvsp", "protein_change", "aa_change"),
-]
 _WHOLE_SEQUENCE_COLUMNS = list(dict.fromkeys([*MUTANT_SEQUENCE_COLUMNS, *tables.SEQUENCE_COLUMNS]))
 _WILD_TYPE_COLUMNS = [
     *("wild_type", "wildtype", "wt", "target_seq"),
@@ -41,7 +39,7 @@ class Table:
     rows: list[list[str]]
 
     @classmethod
-    def read(cls, source: str | Path, wanted: Sequence[str]) -> Self:
+    def read(cls, source: str | Path, wanted: Sequence[str], or_fasta: bool = True) -> Self:
         """A table with one of the `wanted` columns, a FASTA file, or a list of mutants with no header."""
         path = Path(source).expanduser()
         blocks = read_blocks(path)
@@ -49,7 +47,7 @@ class Table:
         if not first.strip():
             raise DataError(f"{path} is empty")
         header = tables.find_header(first, [tables.column_key(name) for name in wanted])
-        if header is None and FIRST_HEADER.search(first):
+        if header is None and or_fasta and FIRST_HEADER.search(first):
             return cls.of_sequences(path)[0]
         if header is None and "mutant" in wanted and _starts_with_mutant(first):
             header = tables.Header(0, "\t", ["mutant"], "mutant", ["mutant"])
@@ -137,8 +135,22 @@ def _starts_with_mutant(text: bytes) -> bool:
     return True
 
 
-def read_mutant_table(source: str | Path, column: str | None) -> Table:
-    return Table.read(source, [column] if column else [*MUTANT_COLUMNS, *_WHOLE_SEQUENCE_COLUMNS])
+@contextmanager
+def naming_settings(offset: str, skip_invalid: str, column: str) -> Iterator[None]:
+    """Errors about mutants name the settings that cure them, as this command spells them."""
+    try:
+        yield
+    except DataError as error:
+        message = re.sub(r"(?<= )offset=(?=-?\d)", f"{offset}=", str(error))
+        if message.endswith("; remove it"):
+            message += f", or pass {skip_invalid} to skip such rows"
+        elif message.endswith("or a whole sequence"):
+            message += f", or name another column with {column}"
+        raise DataError(message) from error.__cause__
+
+
+def read_mutant_table(source: str | Path, column: str | None, or_fasta: bool = True) -> Table:
+    return Table.read(source, [column] if column else [*mutants.MUTANT_COLUMNS, *_WHOLE_SEQUENCE_COLUMNS], or_fasta)
 
 
 def read_wild_type(source: str) -> str:
@@ -184,14 +196,31 @@ def stated_wild_types(table: Table, offset: int) -> list[str] | None:
             cure = f"{choices} would fit all the mutants" if fitting else "no offset fits all rows, so check this one"
             raise DataError(f"{place}: {text[:60]!r} does not match the row's sequence; {cure}")
         wild_types.append(mutants.apply_mutant(sequence, {number - offset: old for old, number, _ in changes}))
+    _warn_of_unlisted_changes(sequences, wild_types, places)
     return wild_types
+
+
+def _warn_of_unlisted_changes(sequences: list[str], wild_types: list[str], places: list[str]) -> None:
+    """A mutated sequence with a change that its row does not list gives a wild type of its own, much like the usual."""
+    from rapidfuzz.distance import Levenshtein
+
+    counts = Counter(wild_types)
+    usual = counts.most_common(1)[0][0]
+    odd = [
+        place
+        for sequence, own, place in zip(sequences, wild_types, places, strict=True)
+        if counts[own] == 1 and own not in (sequence, usual) and Levenshtein.normalized_similarity(own, usual) >= 0.9
+    ]
+    if odd:
+        logger.warning(
+            "%d sequence(s), the first at %s, have changes that their mutants do not list, and these count as part of "
+            "the row's wild type; correct the rows, or add a column `wt_sequence`", len(odd), odd[0],
+        )  # fmt: skip
 
 
 def _fits(sequence: str, changes: list[mutants.Substitution], offset: int) -> bool:
     """Whether the sequence is the wild type of these changes, or the mutant."""
-    return all(
-        0 <= number - offset < len(sequence) and sequence[number - offset] in (old, new) for old, number, new in changes
-    )
+    return mutants.has_old_residues(sequence, changes, offset) or mutants.has_new_residues(sequence, changes, offset)
 
 
 def supported_rows(table: Table, wild_type: str | None) -> list[int]:
@@ -233,17 +262,35 @@ def read_proteins(
     """A table, each row's sequence (with any gaps), and the wild type if the sequences were made from mutations."""
     table = None
     with suppress(DataError):  # the reader of sequences below then reports the problem, or skips the row
-        table = read_mutant_table(source, column)
+        table = read_mutant_table(source, column, or_fasta=False)
     if table is not None and table.header.sequence_column not in _WHOLE_SEQUENCE_COLUMNS:
         texts = table.column(table.header.sequence_column)
         listed = [name for name in _WHOLE_SEQUENCE_COLUMNS if name in table.header.names and not column]
         has_mutations = sum(map(_starts_with_mutant, map(str.encode, texts))) > len(texts) / 2
-        # A sequence column in which rows with different mutations are equal holds wild types.
-        if has_mutations and all(len(set(table.column(name))) <= len(set(texts)) / 2 for name in listed):
+        if has_mutations and (not listed or _holds_wild_types(table, listed[0], offset)):
             return _apply_mutations(table, wild_type, offset, skip_invalid)
         if not listed:
             column = table.header.sequence_column
     return *Table.of_sequences(Path(source), column, skip_invalid), None
+
+
+def _holds_wild_types(table: Table, name: str, offset: int) -> bool:
+    """Whether the table's mutations have yet to be applied to the sequences in this column."""
+    sequences, texts = table.column(name), table.column(table.header.sequence_column)
+    kinds = mutants.count_sequence_kinds(sequences, texts, offset)
+    if kinds["wild type"] > kinds.total() / 2 or (kinds["wild type"] and not kinds["neither"]):
+        return True
+    if kinds["mutant"] > kinds.total() / 2:
+        return False
+    # The numbering does not fit. Only wild types are equal in rows with different mutations.
+    if len(set(sequences)) <= len(set(texts)) / 2:
+        return True
+    if len(sequences) == 1 or len(set(map(len, sequences))) > len(sequences) / 2:  # not a scan of a few proteins
+        logger.warning(
+            "%s: the mutations do not match the column %r, so its sequences are used as they are; if they are wild "
+            "types, set --offset or table.offset to the number of their first residue", table.path, table.title(name),
+        )  # fmt: skip
+    return False
 
 
 def _apply_mutations(

@@ -149,6 +149,7 @@ def _locked(home: Path, what: str) -> Iterator[None]:
     try:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
+            (home / ".gitignore").write_text("*\n")  # also keeps a cache inside a project out of the code snapshot
             yield
     except OSError as error:
         raise DataError(

@@ -24,12 +24,8 @@ def score_table(arguments: Namespace) -> None:
     options = ScoringOptions(
         arguments.method, arguments.contexts, arguments.max_row_tokens, arguments.seed, arguments.batch_tokens
     )
-    try:
+    with assays.naming_settings("--offset", "--skip-invalid", "--column"):
         _score_table(arguments, options)
-    except DataError as error:
-        if str(error).endswith("; remove it"):
-            raise DataError(f"{error}, or pass --skip-invalid to leave such rows unscored") from None
-        raise
 
 
 def _score_table(arguments: Namespace, options: ScoringOptions) -> None:

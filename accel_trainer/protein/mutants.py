@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from accel_trainer.errors import DataError
@@ -10,6 +11,10 @@ from accel_trainer.errors import DataError
 # Each changed residue's index in the wild type, from 0, and its new letter.
 Mutant = dict[int, str]
 
+MUTANT_COLUMNS = [
+    *("mutant", "mutants", "mutation", "mutations", "variant", "variants", "substitution", "substitutions"),
+    *("aa_substitutions", "hgvs_pro", "hgvs_p", "hgvsp", "protein_change", "aa_change"),
+]
 _CODES = (
     "AlaA ArgR AsnN AspD CysC GlnQ GluE GlyG HisH IleI LeuL LysK MetM PheF ProP SerS ThrT TrpW TyrY ValV SecU PylO XaaX"
 )
@@ -92,6 +97,28 @@ def parse_mutants(wild_type: str, texts: Sequence[str], offset: int, places: Seq
     return mutants
 
 
+def has_old_residues(sequence: str, changes: Sequence[Substitution], offset: int) -> bool:
+    return all(0 <= number - offset < len(sequence) and sequence[number - offset] == old for old, number, _ in changes)
+
+
+def has_new_residues(sequence: str, changes: Sequence[Substitution], offset: int) -> bool:
+    return has_old_residues(sequence, [Substitution(new, number, old) for old, number, new in changes], offset)
+
+
+def count_sequence_kinds(sequences: Iterable[str], texts: Iterable[str], offset: int) -> Counter[str]:
+    """How many sequences are the "wild type" of the substitutions beside them, how many the "mutant", and "neither"."""
+    kinds: Counter[str] = Counter()
+    for sequence, text in zip(sequences, texts, strict=True):
+        with suppress(DataError):
+            if changes := [one for one in parse_substitutions(text, "") if one.old != one.new]:
+                letters = re.sub("[^A-Z]", "", sequence.upper())
+                if has_old_residues(letters, changes, offset):
+                    kinds["wild type"] += 1
+                else:
+                    kinds["mutant" if has_new_residues(letters, changes, offset) else "neither"] += 1
+    return kinds
+
+
 def apply_mutant(wild_type: str, mutant: Mutant) -> str:
     letters = list(wild_type)
     for index, new in mutant.items():
@@ -115,7 +142,8 @@ def _differences(wild_type: str, text: str, place: str) -> Mutant:
 def _mismatch(wild_type: str, substitutions: list[Substitution], offset: int) -> str | None:
     for old, number, _ in substitutions:
         if not 0 <= number - offset < len(wild_type):
-            return f"is outside the wild type, whose residues are numbered {offset} to {offset + len(wild_type) - 1}"
+            start, last = wild_type[:12] + "..." * (len(wild_type) > 12), offset + len(wild_type) - 1
+            return f"is outside the wild type {start}, whose residues are numbered {offset} to {last}"
         if (actual := wild_type[number - offset]) != old:
             return f"expects {old} at position {number}, but the wild type has {actual}"
     return None

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from accel_trainer.errors import DataError
-from accel_trainer.protein import suspects, tables
+from accel_trainer.protein import mutants, suspects, tables
 from accel_trainer.protein.fasta import FIRST_HEADER, GAPS, BadRecord, clean_sequence, split_records
 from accel_trainer.protein.text import AFTER_NUL, decode, read_blocks
 from accel_trainer.tracking.held_warnings import holding_logger
@@ -55,7 +55,7 @@ def read_table(
     if file.table is None:
         raise DataError(f"{path} is not a table; give a CSV or TSV file with a sequence column")
     rows: list[dict[str, Any]] = [{**file.ungapped_cells(entry), "sequence": _text(entry)} for entry in entries]
-    if len(rows) > 1 and len({row["sequence"] for row in rows}) == 1:
+    if len(rows) > 1 and len({row["sequence"] for row in rows}) == 1 and not file.ignores_mutations:
         logger.warning(
             "%s: all %d rows have the same sequence. If that is the wild type, add a column `mutated_sequence`, or "
             "name the right one with `column`.", path, len(rows),
@@ -135,6 +135,7 @@ class SequenceFile:
         self._warn, self._on_bytes = warn, on_bytes
         self._skipped, self._first_problem = 0, ""
         self.has_case = True
+        self.ignores_mutations = False
         self._doubts: dict[str, list[Any]] = {}  # for each kind, the number of records and the first one's place
 
     def __iter__(self) -> Iterator[Entry]:
@@ -292,6 +293,14 @@ class SequenceFile:
                 f"{self.path}: sequences are read from the column {chosen!r}, not from "
                 f"{table.sequence_column if reason else min(others)!r}{reason}; choose with {_COLUMN_SETTINGS}"
             )
+        elif listed := next((name for name in mutants.MUTANT_COLUMNS if name in table.names), None):
+            kinds = mutants.count_sequence_kinds((row[chosen] for row in cells), (row[listed] for row in cells), 1)
+            self.ignores_mutations = kinds["wild type"] > kinds.total() / 2
+            if self.ignores_mutations:
+                self._warn(
+                    f"{self.path}: the column {chosen!r} holds wild types, and is read without the changes in "
+                    f"{listed!r}; add a column `mutated_sequence`, or confirm {chosen!r} with {_COLUMN_SETTINGS}"
+                )
         return table._replace(sequence_column=chosen)
 
     def _table_entries(self, blocks: Iterable[bytes], table: tables.Header) -> Iterator[Entry]:

@@ -1,13 +1,16 @@
 """Zero-shot scores of variants from a masked protein language model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, NamedTuple
 
 import torch
 
 from accel_trainer.errors import ConfigError, DataError
+from accel_trainer.protein.assays import read_wild_type
 from accel_trainer.protein.contexts import Homologs, HomologSource
 from accel_trainer.protein.encoders import (
     E1Encoding,
@@ -28,7 +31,7 @@ METHODS = "masked", "wild_type"
 
 def score_variants(
     model: ModelSource,
-    wild_type: str,
+    wild_type: str | PathLike[str],
     mutants: Iterable[str],
     method: str = "masked",
     homologs: HomologSource | None = None,
@@ -52,6 +55,8 @@ def score_variants(
     options = ScoringOptions(method, contexts, max_row_tokens, seed, batch_tokens)
     if isinstance(mutants, str):
         raise DataError("mutants must be a list; put the one mutant in a list")
+    if isinstance(wild_type, PathLike) or (isinstance(wild_type, str) and re.search(r"\.[a-z][a-z0-9]+$", wild_type)):
+        wild_type = read_wild_type(str(wild_type))
     wild_type, texts = clean_protein(wild_type, "the wild type"), list(mutants)
     places = [f"row {index + 1} (mutants[{index}])" for index in range(len(texts))]
     parsed = parse_mutants(wild_type, texts, offset, places)

@@ -19,6 +19,7 @@ _PART_WORDS = {
 _FLAG_COLUMNS = {
     "validation": ("validation", "is_validation", "is_val"),
     "test": ("test", "is_test"),
+    "train": ("train", "is_train"),  # last, since false marks a test row only if no other flag is set
 }
 # A spreadsheet saves TRUE and FALSE in its own language.
 _TRUE = (
@@ -32,7 +33,7 @@ _FLAGS |= dict.fromkeys([*_FALSE.split(), "yanliş", "ложь", "", "-", "na", 
 def split_table(rows: Sequence[Row], column: str | None = None) -> dict[str, list[Row]] | None:
     """The rows of `read_table` under "train", "validation" and "test", or None if the table states no split.
 
-    The split is read from a column such as `split` or `set`, and from a true/false column named `validation` or `test`.
+    The split is read from a column such as `split` or `set`, and from true/false columns such as `validation`.
     """
     parts = stated_parts(rows, column)
     if parts is None:
@@ -66,7 +67,9 @@ def stated_parts(
                 raise DataError(
                     f"{place}: {row[name]!r} in the column {name!r} is not TRUE or FALSE; write one of them"
                 )
-            if flag and part != "test":
+            if flagged == "train":
+                part = "test" if part == "train" and column is None and not flag else part
+            elif flag and part != "test":
                 part = flagged
         parts.append(part)
     return parts

@@ -162,6 +162,7 @@ def test_records_and_line_numbers_across_blocks(newline, indent, monkeypatch):
         ),
         ("id,sequence\na,MKTAYIAKQR truncated\n", "if it is a note"),
         ('id,sequence\na,"heavy chain\nMKTAYIAKQR"\n', "if it is a note"),
+        ("sequence,mutation\nMKTAY,K2A\n", "without the changes in 'mutation'"),
         ("sequence,mutated_sequence\nMK,MR\n", "not from 'mutated_sequence'"),
     ],
 )
@@ -224,6 +225,7 @@ def test_labels_lose_their_gaps_with_the_sequence(caplog):
         ("set;validation", ["train;FALSCH", "train;WAHR", "test;"]),
         ("set;validation", ["train;", "train;VRAI", "test;FAUX"]),
         ("is_test;validation", ["0;0", "0;1", "1;0"]),
+        ("is_train;validation", ["TRUE;FALSE", "FALSE;TRUE", "FALSE;FALSE"]),
     ],
 )
 def test_a_tables_own_split(columns, cells):

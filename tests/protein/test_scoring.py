@@ -206,10 +206,25 @@ def test_the_command_finds_the_wild_type_in_the_table(e1, capsys):
         assert [float(row["model_score"]) for row in read_csv("in_scores.csv")] == pytest.approx(expected, abs=1e-5)
     for content, message in [
         ("mutant\nK2A\n", "pass --wild-type"),
-        (f"mutant,mutated_sequence\nK12A,{first}\nT13G,{second}\nG36A,{WILD[:-1]}A\n", "offset=11 would fit"),
+        (f"mutant,mutated_sequence\nK12A,{first}\nT13G,{second}\nG36A,{WILD[:-1]}A\n", "--offset=11 would fit"),
+        (f"mutant,mutated_sequence\nK2A:T3G,{first}\n", "does not match the row's sequence"),
+        (f"variant,sequence\nclone1,{first}\n", "another column with --column"),
     ]:
         Path("in").write_text(content)
         assert main(["score", str(TINY), "in"]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_sequence_with_a_change_that_its_mutant_does_not_list_is_announced(caplog):
+    Path("in").write_text(f"mutant,mutated_sequence\nK2A,MA{WILD[2:]}\nT3G,AKG{WILD[3:]}\n")
+    assert main(["score", str(TINY), "in"]) == 0
+    assert "line 3 (row 2), have changes that their mutants do not list" in caplog.text
+
+
+def test_the_wild_type_may_be_a_file(e1):
+    path, expected = write_fasta("wt.fasta", [WILD]), score_variants(e1, WILD, ["K2A"])
+    assert score_variants(e1, path, ["K2A"]) == score_variants(e1, "wt.fasta", ["K2A"]) == expected
+    with pytest.raises(AccelTrainerError, match="outside the wild type WILDTYPE,"):
+        score_variants(e1, "wildtype", ["V39A"])
 
 
 def test_measurements_that_cannot_be_read_are_counted_even_if_they_are_the_majority(capsys):

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from accel_trainer.cli import main
 from accel_trainer.protein import embed
-from accel_trainer.protein.assays import Table
+from accel_trainer.protein.assays import Table, read_proteins
 from accel_trainer.protein.supervised.targets import read_targets
-from tests.protein.samples import TINY, proteins, read_csv, tiny_esm, write_fasta
+from tests.protein.samples import TINY, mutated, proteins, read_csv, tiny_esm, write_fasta
 from tests.support.processes import run_processes
 from tests.support.standin import on_standin
 
@@ -145,6 +145,10 @@ def test_a_table_of_mutations_with_a_split_that_lacks_validation_rows():
     write_table("mutant,sequence", [["K6A", wild], ["WT", wild]], "repeated.csv")
     for path in write_fasta("new.fasta", ["MA" + wild[2:], wild]), "repeated.csv":
         assert [float(row["predicted_DMS_score"]) for row in predict(path)] == by_name
+    for header, rows in ("mutant", ["K6A", "K6*", "WT"]), ("sequence", ["MA" + wild[2:], "M*K", wild]):
+        write_table(f"id,{header}", enumerate(rows), "some.csv")
+        first, skipped, last = (row["predicted_DMS_score"] for row in predict("some.csv", "--skip-invalid"))
+        assert [float(first), float(last)] == by_name and skipped == ""
 
 
 def test_a_run_is_not_resumed_under_another_meaning(capsys):
@@ -154,9 +158,11 @@ def test_a_run_is_not_resumed_under_another_meaning(capsys):
     assert train(*SMALL) == first and "probability_None" in predict("table.csv")[0]
     files = [Path("run", name) for name in ("config.yaml", "split.csv", "results.json", "export/config.json")]
     before = [file.read_bytes() for file in files]
-    for change in "table.target=class", "table.test_share=0.4":
+    of_model = "model.pooling=max", "model.head_size=4", "model.frozen=true", "model.hidden_size=32"
+    for change in "table.target=class", "table.test_share=0.4", *of_model:
         train(*SMALL, change, status=1)
-        assert "give a new run.dir" in capsys.readouterr().err
+        errors = capsys.readouterr().err
+        assert "give a new run.dir" in errors and "going on" not in errors
     Path("table.csv").write_text(Path("table.csv").read_text().replace("Sec", "Type 1"))
     train(*SMALL, status=1)
     assert "other classes" in capsys.readouterr().err and [file.read_bytes() for file in files] == before
@@ -184,6 +190,41 @@ def test_a_label_means_the_same_however_it_was_saved(cells, classes, values):
     assert (target.classes, np.concatenate(found).tolist(), problems) == (classes, values, {})
 
 
+def test_a_run_is_not_resumed_with_new_weights_in_its_encoders_folder(capsys):
+    encoder, _ = tiny_esm()
+    write_regression(18)
+    first = train("model.pretrained=esm", "table.target=Tm")
+    assert train("model.pretrained=esm", "table.target=Tm") == first
+    assert "The code has changed" not in Path("run/train.log").read_text()  # the cache is in the working folder
+    encoder.esm.encoder.layer[0].output.dense.bias.data += 1
+    encoder.save_pretrained("esm")
+    train("model.pretrained=esm", "table.target=Tm", status=1)
+    assert "has other encoder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected", "warning"),
+    [
+        ([("MKTAY", "K2A")], ["MATAY"], ""),
+        ([("MKTAY", "K2A"), ("GGSWYH", "W4F"), ("MKTAY", "WT")], ["MATAY", "GGSFYH", "MKTAY"], ""),
+        ([("MATAY", "K2A"), ("MKGAY", "T3G"), ("MKTAY", "Y5F")], ["MATAY", "MKGAY", "MKTAF"], ""),
+        ([("MATAY", "K12A"), ("MKGAY", "T13G")], ["MATAY", "MKGAY"], ""),
+        ([("MKTAY", "K12A"), ("GGSWYH", "W14F")], ["MKTAY", "GGSWYH"], "used as they are"),
+    ],
+)
+def test_mutations_are_applied_where_the_sequence_beside_them_is_the_wild_type(rows, expected, warning, caplog):
+    write_table("sequence,mutation", rows)
+    assert read_proteins("table.csv", None, None, 1, False)[1] == expected
+    assert len(caplog.records) == bool(warning) and warning in caplog.text
+
+
+def test_a_lopsided_split_and_cells_with_several_labels_are_announced(caplog):
+    sequences = [mutated(root, 0.1, seed) for root in proteins(3, 50, 50) for seed in range(6)]
+    write_table("sequence,label", zip(sequences, ["Nucleus", "Cytoplasm", "Nucleus|Cytoplasm"] * 6, strict=True))
+    train(*SMALL)
+    assert "6 of 18 rows are test rows" in caplog.text and "such as 'Nucleus|Cytoplasm'" in caplog.text
+
+
 def test_numbers_for_each_residue_keep_a_decimal_comma():
     Path("table.csv").write_text(
         "sequence;y\n" + "".join(f"{text};0,5 1,5 {n},25\n" for n, text in enumerate(proteins(20, 3, 3)))
@@ -203,6 +244,8 @@ def test_mistakes_name_their_cause(capsys):
         ("sequence,y", [(first, "1.5 ± 0.1"), (second, "2.5 +/- 0.2")], "is not a finite number"),
         ("sequence,y", [(first, "a"), (second, "a")], "1 distinct value"),
         ("sequence,y", [(first, 1.5), (first, 2)], "the same sequence"),
+        ("sequence,y", [(text, text.replace(text[9], " ")) for text in proteins(30)], "in place of each space"),
+        ("sequence,mutant,y", [("MKTAY", "K12A", 1), ("MKTAY", "T13A", 2)], "table.offset=11"),
         ("mutant,y", [("K2A", 1.5), ("K2C", 2)], "table.wild_type"),
         ("sequence,y,split", [(first, 1.5, "train"), (second, 2, "")], "line 3 (row 2): '' in the column 'split'"),
         ("sequence,y,split", [(first, 1.5, "test"), (second, 2, "test")], "no training rows"),

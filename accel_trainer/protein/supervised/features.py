@@ -29,8 +29,13 @@ def pooled_features(
         for name, array in zip(POOLINGS, features, strict=True):
             writer.append(name, array)
 
-    weights = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        weights.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    key = [weights.hexdigest(), describe_model(model, encoding), digest(list(sequences))]
+    key = [weights_digest(model), describe_model(model, encoding), digest(list(sequences))]
     return np.array(open_result("embeddings", key, build, cache_dir)[pooling]).reshape(len(sequences), -1)
+
+
+def weights_digest(model: Any) -> str:
+    """Of the parameters, without the language head of a model from transformers, which the embeddings do not use."""
+    weights = hashlib.sha256()
+    for parameter in getattr(model, "base_model", model).parameters():
+        weights.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return weights.hexdigest()

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,20 +17,20 @@ import torch
 from accel_trainer import distributed
 from accel_trainer.errors import ConfigError, DataError
 from accel_trainer.files import write_atomically
-from accel_trainer.protein.assays import Table, read_proteins, read_wild_type
+from accel_trainer.protein.assays import Table, naming_settings, read_proteins, read_wild_type
 from accel_trainer.protein.encoders import Encoding, encoding_of, evaluating, load_model
 from accel_trainer.protein.progress import progress_bar
 from accel_trainer.protein.reading import clean_protein
 from accel_trainer.protein.splits import count_near_copies
 from accel_trainer.protein.supervised import results
-from accel_trainer.protein.supervised.features import pooled_features
+from accel_trainer.protein.supervised.features import pooled_features, weights_digest
 from accel_trainer.protein.supervised.model import Predictor
 from accel_trainer.protein.supervised.partition import Partition, are_variants, partition_rows
 from accel_trainer.protein.supervised.settings import PredictorConfig, SupervisedConfig, TableConfig
 from accel_trainer.protein.supervised.targets import find_target_column, read_targets
 from accel_trainer.protein.supervised.training import ExampleCollator, Examples, PredictorTrainer, SameTask
 from accel_trainer.protein.table_splits import PARTS
-from accel_trainer.protein.writing import delimiter_for, output_path, replacing
+from accel_trainer.protein.writing import Cell, delimiter_for, output_path, replacing
 from accel_trainer.runs.configuration import load_config
 from accel_trainer.seeding import set_seed
 from accel_trainer.tracking.held_warnings import holding_logger
@@ -46,7 +47,10 @@ class LabelledTable:
         if config.path is None:
             raise ConfigError("there is no table to train on; give table.path=FILE")
         given = read_wild_type(config.wild_type) if config.wild_type else None
-        table, gapped, wild_type = read_proteins(config.path, config.column, given, config.offset, config.skip_invalid)
+        with naming_settings("table.offset", "table.skip_invalid=true", "table.column"):
+            table, gapped, wild_type = read_proteins(
+                config.path, config.column, given, config.offset, config.skip_invalid
+            )
         self.reading = {"column": config.column, "wild_type": wild_type or given, "offset": config.offset}
         name = find_target_column(table, config.target)
         self.target, values, problems = read_targets(
@@ -94,11 +98,13 @@ def train(argv: Sequence[str]) -> dict[str, Any]:
     config.optimizer.params.setdefault("lr", _FINE_TUNING_LR if is_fine_tuning else _NEW_WEIGHTS_LR)
     sets = {part: data.examples(part, model.encoding) for part in PARTS}
     collator = ExampleCollator(model.encoding, data.target)
-    guard = SameTask(data.target, sets["train"], sets["validation"])
+    encoder = config.model._shape() if config.model.pretrained is None else weights_digest(model.encoder)
+    guard = SameTask(model, frozen, encoder, sets["train"], sets["validation"])
     # Made first, so that a wrong setting or a locked folder is reported before the embeddings are computed.
     trainer = PredictorTrainer(
         model, sets["train"], sets["validation"], config=config, collate_fn=collator, callbacks=[guard]
     )
+    distributed.on_main(lambda: guard.check_before_resuming(trainer))
     split = distributed.on_main(lambda: _report_split(data, sets, config.table.cache_dir))
     if frozen and not data.target.per_residue:
         _add_features(model, [sets["train"], sets["validation"]], config.table.cache_dir)
@@ -166,6 +172,12 @@ def _report_split(data: LabelledTable, sets: dict[str, Examples], cache_dir: str
             "The split leaves few or no training rows of the class(es) %s; add rows, or change table.split or "
             "table.split_identity", ", ".join(rare[:10]),
         )  # fmt: skip
+    combined = (name for name in data.target.classes if _is_combination(name, data.target.classes))
+    if example := next(combined, None):
+        logger.warning(
+            "A cell with several labels, such as %r, is learned as one class of its own; to predict each label, "
+            "train on a column of 0 and 1 for it", example,
+        )  # fmt: skip
     for part, method in data.partition.methods.items():
         copies = count_near_copies(sets["train"].sequences, sets[part].sequences, cache_dir=cache_dir)
         report[part] = {"rows": len(sets[part]), "method": method, "near_copies": asdict(copies)}
@@ -176,6 +188,12 @@ def _report_split(data: LabelledTable, sets: dict[str, Examples], cache_dir: str
             cure = "hash" if copies.identity == 1 else "similarity"
             logger.warning("The %s result will be too optimistic: %s; set table.split=%s", part, copies, cure)
     return report
+
+
+def _is_combination(name: str, classes: list[str]) -> bool:
+    """Whether a class name lists several labels, each of which also occurs in another class."""
+    labels = re.split(r"\s*[|;,]\s*", name)
+    return len(labels) > 1 and all(any(label in other for other in classes if other != name) for label in labels)
 
 
 def _task_of(data: LabelledTable) -> str:
@@ -238,17 +256,31 @@ def predict_table(arguments: Namespace) -> None:
     wild_type = read_wild_type(arguments.wild_type) if arguments.wild_type else stored["wild_type"]
     offset = stored["offset"] if arguments.offset is None else arguments.offset
     column = arguments.column or (stored["column"] if _has_column(source, stored["column"]) else None)
-    table, gapped, _ = read_proteins(source, column, wild_type, offset, arguments.skip_invalid)
+    with naming_settings("--offset", "--skip-invalid", "--column"):
+        table, gapped, _ = read_proteins(source, column, wild_type, offset, arguments.skip_invalid)
     sequences = [clean_protein(sequence, "a sequence") for sequence in gapped]
     with replacing(destination) as output:
         with progress_bar(f"Predicting {len(sequences):,} proteins", len(sequences)) as advance:
             predictions = model.predict(sequences, arguments.batch_tokens, advance)
-        output.write(table.format_with(results.prediction_columns(model.target, predictions, gapped), destination))
+        columns = results.prediction_columns(model.target, predictions, gapped)
+        if arguments.skip_invalid:
+            table, columns = _with_skipped_rows(table, columns)
+        output.write(table.format_with(columns, destination))
     print(f"Wrote {len(sequences):,} predictions of {model.target.name} to {destination}")
+
+
+def _with_skipped_rows(table: Table, columns: dict[str, list[Cell]]) -> tuple[Table, dict[str, list[Cell]]]:
+    """Skipped rows get empty cells, so that the new columns line up with the user's own sheet."""
+    try:
+        whole = Table.read(table.path, [table.header.sequence_column], or_fasta=False)
+    except DataError:  # a FASTA file, or rows with too many cells
+        return table, columns
+    by_line = {title: dict(zip(table.lines, cells, strict=True)) for title, cells in columns.items()}
+    return whole, {title: [cells.get(line, "") for line in whole.lines] for title, cells in by_line.items()}
 
 
 def _has_column(source: Path, column: str | None) -> bool:
     try:
-        return column is not None and bool(Table.read(source, [column]))
+        return column is not None and bool(Table.read(source, [column], or_fasta=False))
     except DataError:
         return False

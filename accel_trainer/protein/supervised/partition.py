@@ -11,6 +11,9 @@ from accel_trainer.protein.assays import Table
 from accel_trainer.protein.similarity import is_similar
 from accel_trainer.protein.splits import split_by_similarity
 from accel_trainer.protein.table_splits import stated_parts
+from accel_trainer.tracking.held_warnings import holding_logger
+
+logger = holding_logger(__name__)
 
 _METHODS = "column", "similarity", "hash"
 _VARIANT_IDENTITY = 0.5
@@ -57,8 +60,11 @@ def partition_rows(
             f"the split in {table.path} has no training rows; mark some as train, or set table.split=similarity"
         )
     methods = {part: "the table's own split" for part in shares if part in parts}
+    reason = ""
     if method in (None, "column"):
         method = "hash" if identity is None and are_variants(sequences) else "similarity"
+        if method == "hash":
+            reason = f", since at {_VARIANT_IDENTITY:.0%} identity or more the rows count as variants of one protein"
     for part in ("test", "validation"):
         if part in methods or not shares[part] or (part == "test" and stated is not None):
             continue
@@ -69,6 +75,12 @@ def partition_rows(
         if not held.any():
             cure = "set table.split=hash, or raise table.split_identity" if method == "similarity" else "add more rows"
             raise DataError(f"{table.path} has too few dissimilar sequences to hold out {part} rows; {cure}")
+        if method == "similarity" and held.mean() > max(0.2, 2 * share) and held.sum() > 1:
+            logger.warning(
+                "%s: %d of %d rows are %s rows, since similar sequences stay together; to train on more, raise "
+                "table.split_identity", table.path, held.sum(), len(parts), part,
+            )  # fmt: skip
+        methods[part] += reason
         parts[rows[held]] = part
     return Partition(parts, methods)
 

@@ -116,9 +116,12 @@ def _class_names(labels: list[str], name: str) -> list[str]:
     spellings = {label.casefold() if len(label) > 1 else label: label for label in sorted(set(labels), reverse=True)}
     classes = sorted(spellings.values())
     if len(classes) < 2 or (len(classes) > 20 and len(classes) > len(labels) / 2):
+        cure = "check table.target and table.task"
+        if len(classes) > 1 and sum(" " in label for label in classes) > len(classes) / 2:
+            cure += ", and in labels of residues write a letter in place of each space, such as C for coil"
         raise DataError(
             f"the column {name!r} has {len(classes):,} distinct value(s) in {len(labels):,} labels, such as "
-            f"{classes[0][:30]!r}, so it cannot be learned as classes; check table.target and table.task"
+            f"{classes[0][:30]!r}, so it cannot be learned as classes; {cure}"
         )
     return classes
 

@@ -1,6 +1,7 @@
 """The samples, batches and loss of the supervised job."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ import torch
 from torch.nn import functional
 
 from accel_trainer.callbacks import Callback
-from accel_trainer.errors import ConfigError
+from accel_trainer.checkpoint import store
+from accel_trainer.checkpoint.reader import StoredCheckpoint
+from accel_trainer.errors import CheckpointError, ConfigError
 from accel_trainer.protein.cache import digest
 from accel_trainer.protein.encoders import Encoding
+from accel_trainer.protein.supervised.model import Predictor
 from accel_trainer.protein.supervised.results import metrics
 from accel_trainer.protein.supervised.targets import Target
-from accel_trainer.trainer import Trainer
+from accel_trainer.trainer import Trainer, session_of
 
 
 class Examples:
@@ -50,12 +54,17 @@ class ExampleCollator:
 
 
 class SameTask(Callback):
-    """Refuses to resume a checkpoint whose head was trained on another target or on other rows."""
+    """Refuses to resume a checkpoint whose head was trained on another target, encoder or set of rows."""
 
-    def __init__(self, target: Target, train: Examples, validation: Examples) -> None:
+    def __init__(self, model: Predictor, frozen: bool, encoder: object, train: Examples, validation: Examples) -> None:
+        """`encoder` identifies the encoder that the run starts from."""
         self._task = {
-            "target": [target.name, target.per_residue],
-            "classes": list(target.classes),
+            "target": [model.target.name, model.target.per_residue],
+            "classes": list(model.target.classes),
+            "encoder": digest(encoder),
+            "model.frozen": frozen,
+            "model.pooling": model.pooling,
+            "model.head_size": model.config["head_size"],
             "training rows or labels": train.fingerprint,
             "validation rows or labels": validation.fingerprint,
         }
@@ -64,11 +73,20 @@ class SameTask(Callback):
         return self._task
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if changed := [name for name, value in self._task.items() if state[name] != value]:
+        if changed := [name for name, value in self._task.items() if state.get(name, value) != value]:
             raise ConfigError(
-                f"the run that would be resumed has other {', '.join(changed)}, so its model does not fit this table "
-                "and split; give a new run.dir, and no run.resume"
+                f"the run that would be resumed has other {', '.join(changed)}, so its model does not fit this job; "
+                "give a new run.dir, and no run.resume"
             )
+
+    def check_before_resuming(self, trainer: Trainer) -> None:
+        """The Trainer restores callbacks last, after its own complaints about the model and the data."""
+        if (source := session_of(trainer).run.resume_from) is None:
+            return
+        paths = [source] if store.is_checkpoint(source) else store.list_checkpoints(store.checkpoints_folder(source))
+        with suppress(CheckpointError):  # the Trainer reports a damaged checkpoint, and takes an earlier one
+            if paths and (stored := StoredCheckpoint(paths[-1]).objects.get(f"callback.{type(self).__name__}")):
+                self.load_state_dict(stored.decode(stored.entry["state"]))
 
 
 class PredictorTrainer(Trainer):
