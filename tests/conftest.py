@@ -11,6 +11,8 @@ import torch
 from accelerate.state import AcceleratorState
 from hypothesis import settings
 
+from accel_trainer.tracking.held_warnings import take_held_warnings
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -37,6 +39,7 @@ def isolated(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         os.environ["ACCELERATE_USE_CPU"] = "true"
     yield
+    take_held_warnings()  # or they would reach the next test's train.log
     AcceleratorState._reset_state(reset_partial_state=True)
     os.environ.clear()
     os.environ.update(environment)

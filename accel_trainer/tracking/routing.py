@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from accel_trainer.tracking.board import Board
 from accel_trainer.tracking.formatting import printable
+from accel_trainer.tracking.held_warnings import mark_as_logged, take_held_warnings
 from accel_trainer.tracking.output import Output
 
 _logger = logging.getLogger("accel_trainer")
@@ -28,6 +29,8 @@ class _RunHandler(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
         # Without the handler's lock: Output has its own, and two locks taken in either order could deadlock.
         output = self.output() or Output(Board(), None)
+        if output is self.output():
+            mark_as_logged(record)
         if record.levelno >= logging.WARNING:
             output.warn(f"{record.levelname.lower()}: {self.format(record)}")
         else:
@@ -78,7 +81,7 @@ def routed_to(output: Output) -> Iterator[None]:
 def early_warnings() -> Iterator[list[str]]:
     """Show the warnings of a run that has no folder yet, and collect them for its train.log."""
     output = Output(Board(), None)
-    output.shown_warnings = []
+    output.shown_warnings = take_held_warnings()
     level = _logger.getEffectiveLevel()
     with routed_to(output):
         _logger.setLevel(level)  # other messages stay as quiet as they were
