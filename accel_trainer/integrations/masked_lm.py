@@ -30,8 +30,8 @@ def _transformers() -> Any:
     return transformers
 
 
-def load_masked_lm(source: str, revision: str | None = None) -> Any:
-    """The model in a folder or Hub repo, in fp32. A model that lacks trained weights for some part is refused."""
+def load_masked_lm(source: str, revision: str | None = None, needs_head: bool = True) -> Any:
+    """The model in a folder or Hub repo, in fp32. A model that lacks weights for a part that is needed is refused."""
     try:
         model, loading = _transformers().AutoModelForMaskedLM.from_pretrained(
             source, revision=revision, dtype="float32", output_loading_info=True
@@ -42,7 +42,9 @@ def load_masked_lm(source: str, revision: str | None = None) -> Any:
         kind = CheckpointError if Path(source).is_dir() else HubError
         reason = str(error).strip().partition("\n")[0]
         raise kind(f"{source} cannot be loaded as a masked language model: {reason}") from error
-    if missing := sorted(name for name in loading["missing_keys"] if "contact_head" not in name):
+    needed = "" if needs_head else f"{model.base_model_prefix}."
+    missing = sorted(key for key in loading["missing_keys"] if key.startswith(needed) and "contact_head" not in key)
+    if missing:
         raise CheckpointError(
             f"{source} has no weights for {missing[0]} and {len(missing) - 1} more, so its outputs would be random; "
             "give a model that was saved with its masked-language head"

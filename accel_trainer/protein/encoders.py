@@ -131,10 +131,10 @@ class TransformersEncoding(Encoding):
         return masked_lm.last_hidden_state(model, inputs)
 
 
-def open_model(source: ModelSource, tokenizer: Any = None) -> tuple[Any, Encoding]:
+def open_model(source: ModelSource, tokenizer: Any = None, needs_head: bool = True) -> tuple[Any, Encoding]:
     """A model object stays where it is. One from a folder or repo is put on this process's device."""
     if isinstance(source, str | PathLike):
-        model, revision = load_model(source)
+        model, revision = load_model(source, needs_head)
         model.to(distributed.device())
     elif isinstance(source, nn.Module):
         model, revision = unwrap(source), None
@@ -158,7 +158,7 @@ def open_encoder(source: ModelSource, tokenizer: Any = None) -> tuple[Any, Encod
                 {name: tensor for name, tensor in weights.items() if name.startswith("encoder.")}
             )
             return model.to(distributed.device()), encoding
-    return open_model(source, tokenizer)
+    return open_model(source, tokenizer, needs_head=False)
 
 
 def encoding_of(model: Any, tokenizer: Any = None, revision: str | None = None) -> Encoding:
@@ -170,7 +170,7 @@ def encoding_of(model: Any, tokenizer: Any = None, revision: str | None = None) 
     return TransformersEncoding(model, masked_lm.find_vocabulary(model, tokenizer, revision))
 
 
-def load_model(source: str | PathLike[str]) -> tuple[Any, str | None]:
+def load_model(source: str | PathLike[str], needs_head: bool = True) -> tuple[Any, str | None]:
     """The model on the CPU, and the Hub revision that `source` names."""
     source = source if isinstance(source, str) else Path(source)
     folder = find_pretrained(source, weights=False)
@@ -184,7 +184,7 @@ def load_model(source: str | PathLike[str]) -> tuple[Any, str | None]:
     if kind == PREDICTOR_TYPE:
         raise ConfigError(f"{source} is a supervised model, not a language model; use it with `accel-trainer predict`")
     name, revision = (str(folder), None) if is_local else parse_repo(source)
-    return masked_lm.load_masked_lm(name, revision), revision
+    return masked_lm.load_masked_lm(name, revision, needs_head), revision
 
 
 def describe_model(model: Any, encoding: Encoding) -> dict[str, Any]:

@@ -225,6 +225,16 @@ def test_a_lopsided_split_and_cells_with_several_labels_are_announced(caplog):
     assert "6 of 18 rows are test rows" in caplog.text and "such as 'Nucleus|Cytoplasm'" in caplog.text
 
 
+def test_an_encoder_without_its_language_head_embeds_and_trains_but_does_not_score(capsys):
+    tiny_esm()[0].esm.save_pretrained("encoder")
+    assert embed("encoder", ["MKV"]).equal(embed("esm", ["MKV"]))
+    write_regression(18)
+    assert train("model.pretrained=encoder", "table.target=Tm")["test"]["model"]["rmse"] < 100
+    write_table("mutant", [["K2A"]])
+    assert main(["score", "encoder", "table.csv", "--wild-type", "MKV"]) == 1
+    assert "masked-language head" in capsys.readouterr().err
+
+
 def test_numbers_for_each_residue_keep_a_decimal_comma():
     Path("table.csv").write_text(
         "sequence;y\n" + "".join(f"{text};0,5 1,5 {n},25\n" for n, text in enumerate(proteins(20, 3, 3)))

@@ -128,8 +128,10 @@ def _warnings_on_main_only() -> Iterator[None]:
 
 
 def _build_model(config: PredictorConfig, data: LabelledTable) -> tuple[Predictor, bool]:
-    encoder, revision = (config.build(), None) if config.pretrained is None else load_model(config.pretrained)
-    if config.pretrained is not None:
+    if config.pretrained is None:
+        encoder, revision = config.build(), None
+    else:
+        encoder, revision = load_model(config.pretrained, needs_head=False)
         config._check_shape(encoder.config)
     if config.gradient_checkpointing:
         encoder.gradient_checkpointing_enable()
