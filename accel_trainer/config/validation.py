@@ -73,7 +73,7 @@ _RULES: dict[str, Rule] = {
     "checkpoint.keep_best": (lambda value: value >= -1, "at least 0, or -1 for all"),
     "checkpoint.mirror": (str.strip, "a URL, such as s3://bucket/run"),
     "log.every_steps": _at_least(1),
-    "log.flops_per_token": _POSITIVE_OR_OFF,
+    "log.flops_per_token": (lambda value: 0 < value < math.inf, "a number above 0, or null for the model's estimate"),
     "hub.repo_id": (re.compile(r"([\w.-]+/)?[\w.-]+").fullmatch, "a repo's name, as in user/model"),
     "hub.push": _one_of("best", "last", "checkpoints"),
 }

@@ -17,8 +17,8 @@ from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.loop.session import Session
 from accel_trainer.optimization.losses import call_model, loss_in, scalars_to_log
 from accel_trainer.optimization.model import as_own_loss
+from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.parallel.lockstep import uneven_forward_passes
-from accel_trainer.parallel.meta import local_part
 from accel_trainer.seeding import borrowed_generators
 from accel_trainer.watchdog import activity
 

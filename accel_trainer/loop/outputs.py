@@ -1,6 +1,6 @@
 """Gathering the per-sample values that `eval_step` returns, in the data's order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch
 from accel_trainer.data.transfer import map_leaves
 from accel_trainer.errors import TrainingError
 from accel_trainer.optimization.losses import describe
+from accel_trainer.packing.host import on_host
+from accel_trainer.packing.rows import find_restarts
 from accel_trainer.parallel.layout import Layout
 
 
@@ -24,6 +26,8 @@ class PerSampleOutputs:
         self._order_keys += order_keys
         mask = None if self._mask_of is None else _to_host(self._mask_of(batch))
         for key, value in values.items():
+            if isinstance(value, torch.Tensor) and len(order_keys) > 1 and value.ndim > 1 and len(value) == 1:
+                value = _split_packed_row(key, value, batch, len(order_keys))
             if not isinstance(value, torch.Tensor | np.ndarray | list | tuple) or len(value) != len(order_keys):
                 raise TrainingError(
                     f"eval_step's {key!r} is {describe(value)} for a batch of {len(order_keys)}; "
@@ -60,6 +64,20 @@ class PerSampleOutputs:
                 "override it to also return tensors or lists with one entry for each sample"
             )
         return outputs
+
+
+def _split_packed_row(key: str, value: torch.Tensor, batch: Any, samples: int) -> Any:
+    """The per-token values of each sample, if a collator has packed the batch into one row. Otherwise `value`."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(positions, torch.Tensor) or positions.shape != value.shape[:2]:
+        return value
+    starts = np.flatnonzero(find_restarts(on_host(positions).numpy(), np.ones(positions.shape, bool)))
+    if len(starts) != samples - 1:
+        raise TrainingError(
+            f"{key!r} is one packed row, in which {samples} samples cannot be told apart by their position_ids; "
+            "give the Trainer an eval_collate_fn that pads"
+        )
+    return list(value[0].tensor_split(starts.tolist()))
 
 
 def _to_host(leaf: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from accel_trainer import distributed
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.checkpoint.tokenizer import save_tokenizer
 from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.config.values import parse_duration
@@ -268,7 +269,7 @@ class Session:
         self.saver.restore(self.checkpoint_objects(), source)
         self.models.start_ema()
         self.tracking.is_resumed = True
-        logger.info("Resumed at step %d from %s", self.state.step, source)
+        logger.info("Resumed at step %d from %s", self.state.step, shown(source))
         before = None if self.training is None else self.training.engine.stored_precision
         if self.config.precision is None and before not in (None, now := self.accelerator.mixed_precision):
             logger.warning(

@@ -137,8 +137,8 @@ def _tokens_despite_packing(session: Session, step: StepBatches) -> int:
     if padded > step.real_tokens and not was_called:
         session.warn_once(
             "data.pack=true has no effect, because the loss never calls self.model(...): its parts and unwrapped_model "
-            "run with their padding. Call self.model(...), or set data.pack=false and keep the padding small with "
-            "data.micro_batch_tokens."
+            "run with their padding. Call self.model(...); in place of an nn.ModuleDict, pass a plain dict of models "
+            "or a module with a forward. Or set data.pack=false, and limit the padding with data.micro_batch_tokens."
         )
     return padded
 

@@ -145,6 +145,8 @@ def as_own_loss(function: Callable[[Any], T], models: Iterable[Model]) -> Callab
             for call in watching:
                 stack.enter_context(call.in_own_loss(batch))
             result = function(batch)
+        for call in watching:
+            call.watch_result(result)
         if not any(call.saw_call() for call in watching):
             watching[0].warn_of_unseen_rows(batch)
         return result

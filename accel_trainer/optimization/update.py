@@ -14,7 +14,7 @@ from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.scheduled import ScheduledOptimizer
 from accel_trainer.optimization.spikes import SpikeDetector
 from accel_trainer.optimization.weighting import LossWeighting, Weighted
-from accel_trainer.parallel.meta import local_part
+from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.parallel.optimizers import sharded_norm
 
 

@@ -70,6 +70,13 @@ class TokenBatch:
         first = self._transformer.first_position
         return first if first and self.has("position_ids") and self.host("position_ids").min() == 0 else 0
 
+    def has_numbered_mask(self) -> bool:
+        """Whether `attention_mask` gives each sample of a row its number, as some packing collators do."""
+        if not self.has("attention_mask"):
+            return False
+        mask = self.host("attention_mask").astype(np.int64)
+        return bool(mask.max() > 1 and (np.maximum.accumulate(mask, axis=1) == mask)[self.real].all())
+
     def has_gaps(self) -> bool:
         """Whether some row has padding between its tokens."""
         return bool((np.diff(self.real.astype(np.int8), prepend=0) == 1).sum(axis=1).max() > 1)

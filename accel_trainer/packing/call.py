@@ -43,6 +43,9 @@ class ModelCall:
         """After `in_own_loss`: whether the function called the model or one of its parts where packing could see it."""
         return True
 
+    def watch_result(self, result: Any) -> None:
+        """After `in_own_loss`, with what the function returned."""
+
     def warn_of_unseen_rows(self, batch: Any) -> None:
         """For the batch of a function in which no model saw a call."""
 
@@ -98,6 +101,7 @@ class _TransformerCall(ModelCall):
         self._has_dropped_targets = False
         self._watch: OwnLossWatch | None = None  # set while a user's own loss function runs
         self._was_called = False
+        self._masks_to_inspect = 2
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._serve(args, kwargs, loss_only=False)
@@ -113,11 +117,19 @@ class _TransformerCall(ModelCall):
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], loss_only: bool) -> Any:
         self._was_called = True
         arguments = dict(zip(self._transformer.positional_names, args, strict=False)) | kwargs if args else kwargs
+        if not torch.compiler.is_compiling() and self._masks_to_inspect:
+            self._warn_of_numbered_mask(arguments)
         if self._pack or not _SIGNS_OF_PACKED_ROWS.isdisjoint(arguments):
             return without_redirects(self._run, args, kwargs, arguments, loss_only)
         if torch.compiler.is_compiling():  # a loss function that the user has compiled stays one graph
             return self._forward(*args, **kwargs)
         return without_redirects(self._forward, *args, **kwargs)
+
+    def _warn_of_numbered_mask(self, arguments: dict[str, Any]) -> None:
+        self._masks_to_inspect -= 1
+        batch = TokenBatch.read(self._transformer, arguments)
+        if batch is not None and batch.has_numbered_mask() and not batch.restarts.any():
+            self._say_once(logging.WARNING, _NUMBERED_MASK)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: dict[str, Any], loss_only: bool) -> Any:
         transformer = self._transformer
@@ -261,6 +273,9 @@ class _WholeModelCall(_TransformerCall):
     def saw_call(self) -> bool:
         return any(call._was_called for call in (self, *self._parts))
 
+    def watch_result(self, result: Any) -> None:
+        self._own_loss_watch.watch_result(result)
+
     def warn_of_unseen_rows(self, batch: Any) -> None:
         message = _UNDECIDED.format(name="the model", reason=_UNSEEN)
         if message not in self._said and isinstance(batch, Mapping) and not _SIGNS_OF_PACKED_ROWS.isdisjoint(batch):
@@ -277,6 +292,10 @@ _KEPT_APART = "The collator packs several samples into a row. {name} runs with t
 _NO_MASK = (
     "data.pack=true, but the batches have padding and no attention_mask, so the padding is computed like any token; "
     "have the collator return an attention_mask."
+)
+_NUMBERED_MASK = (
+    "attention_mask numbers several samples in a row (1, 1, 2, 2, ...). transformers reads it only as real or padding, "
+    "so those samples attend to each other. Have the collator also return position_ids that restart at each sample."
 )
 _UNDECIDED = (
     "The collator packs several samples into a row, and whether {name} keeps them apart could not be checked, "

@@ -18,6 +18,7 @@ _LARGEST_SAVED_BUFFER = 2**20  # larger ones are quantised weights or masks, whi
 
 # The start of each reason that is a measured difference, as opposed to a comparison that could not be made.
 DIFFERS = "its outputs for a packed row"
+NOT_BY_TOKEN = "its outputs are not one for each token, as with a classifier or a pooler"
 
 
 def refusal(name: str, reason: str) -> ConfigError:
@@ -98,7 +99,7 @@ def relative_difference(found: Tensor, expected: Tensor) -> float:
 def describe_difference(found: list[Tensor], expected: list[Tensor], real: Tensor, limit: float) -> str | None:
     """None if the outputs agree, at the `real` tokens where they are per token. It completes "because ..."."""
     if [each.shape for each in found] != [each.shape for each in expected]:
-        return "its outputs are not one for each token, as with a classifier or a pooler"
+        return NOT_BY_TOKEN
     worst = max(
         (relative_difference(at_tokens(a, real), at_tokens(b, real)) for a, b in zip(found, expected, strict=True)),
         default=0.0,

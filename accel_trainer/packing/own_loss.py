@@ -13,6 +13,7 @@ from accel_trainer.integrations.packing import IGNORED_LABEL
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import loss_in, tensors_in
 from accel_trainer.packing.host import on_host
+from accel_trainer.packing.inner_outputs import InnerOutputs
 from accel_trainer.packing.rows import unreachable_labels
 
 logger = main_logger(__name__)
@@ -20,9 +21,17 @@ logger = main_logger(__name__)
 _CALLS_WATCHED = 4  # each waits for the device once, and a collator treats all batches alike
 
 _READS_PADDING = (
-    "Your loss has targets at the padding or predicted from it, where packing gives outputs of zero, so it differs "
-    "from the padded batch's loss. Give those targets the label -100 (with left padding, also each row's first token), "
-    "or pass the labels to the model and use its loss."
+    "Your loss reads outputs or has targets at the padding, where packing gives outputs of zero, so it differs from "
+    "the padded batch's loss. Leave the padding out with attention_mask, or give its targets the label -100 (with left "
+    "padding, also each row's first token), or pass the labels to the model and use its loss."
+)
+_NOT_FINITE_AT_PADDING = (
+    "Your loss's gradient is not finite at the padding, where packing gives outputs of zero. If the loss divides by "
+    "their norm or takes their logarithm, select the real tokens first, or use torch.nn.functional.normalize."
+)
+_READS_INNER_OUTPUT = (
+    "Your loss reads a tensor from inside the model, as a forward hook gives. With packing, that holds all samples in "
+    "one row of shape (1, tokens, ...), not the padded batch. Use output_hidden_states=True, or set data.pack=false."
 )
 _CROSSES_SAMPLES = (
     "The collator packs several samples into a row, and your loss predicts a sample's first token from the sample "
@@ -39,7 +48,8 @@ class OwnLossWatch:
     def __init__(self, shifts_labels: bool) -> None:
         self._shifts = shifts_labels
         self.labels: Any = None  # of the batch that the running loss function got
-        self._gradients_left = self._labels_left = _CALLS_WATCHED
+        self._gradients_left = self._labels_left = self._inner_calls_left = _CALLS_WATCHED
+        self._inner: InnerOutputs | None = None
         self._said: set[str] = set()
 
     def watch(self, batch: TokenBatch, output: Any, zeroes_padding: bool) -> None:
@@ -47,18 +57,31 @@ class OwnLossWatch:
         if not (self._gradients_left if torch.is_grad_enabled() else self._labels_left):
             return
         padding = ~batch.real if zeroes_padding else np.zeros(batch.shape, bool)
-        per_token = (each for each in tensors_in(output) if each.shape[:2] == batch.shape and each.is_floating_point())
-        first = next(per_token, None)
-        if first is None or not (padding.any() or batch.restarts.any()):
+        outputs = tensors_in(output)
+        per_token = [each for each in outputs if each.shape[:2] == batch.shape and each.is_floating_point()]
+        if zeroes_padding and batch.shape[0] > 1 and torch.is_grad_enabled() and self._inner_calls_left:
+            self._inner_calls_left -= 1
+            self._inner = self._inner or InnerOutputs()
+            self._inner.add_call(outputs, int(batch.real.sum()))
+        if not per_token or not (padding.any() or batch.restarts.any()):
             return
         lost = self._with_unreachable_target(batch)
-        if first.requires_grad:
+        if with_gradient := [each for each in per_token if each.requires_grad]:
             self._gradients_left, self._labels_left = max(self._gradients_left - 1, 0), 0
-            first.register_hook(partial(self._read_gradient, padding, lost & batch.real))
+            for each in with_gradient:  # only the first predicts labels; the others are hidden states
+                crossing = lost & batch.real if each is per_token[0] else np.zeros_like(lost)
+                each.register_hook(partial(self._read_gradient, padding, crossing))
         elif self._labels_left and not torch.is_grad_enabled():
             self._labels_left -= 1
             if loss_in(output) is None:
                 self._warn(lost & padding, lost & batch.real)
+
+    def watch_result(self, result: Any) -> None:
+        """What the loss function returned."""
+        inner, self._inner = self._inner, None
+        loss = result.get("loss") if isinstance(result, Mapping) else result
+        if inner is not None and inner.are_read_by(tensors_in(getattr(loss, "value", loss))):  # `value` is a Mean's
+            self._warn_once(_READS_INNER_OUTPUT)
 
     def _with_unreachable_target(self, batch: TokenBatch) -> np.ndarray:
         """The tokens whose output would predict a label of another sample, or that are padding and have a target."""
@@ -71,14 +94,20 @@ class OwnLossWatch:
     def _read_gradient(self, padding: np.ndarray, crossing: np.ndarray, gradient: Tensor | None) -> None:
         if gradient is not None and (padding.any() or crossing.any()):
             largest = torch.linalg.vector_norm(gradient.detach().reshape(*padding.shape, -1), torch.inf, dim=2)
-            is_read = (largest > 0).cpu().numpy()
-            self._warn(is_read & padding, is_read & crossing)
+            is_read, is_finite = (largest > 0).cpu().numpy(), largest.isfinite().cpu().numpy()
+            if (padding & ~is_finite).any():
+                self._warn_once(_NOT_FINITE_AT_PADDING)
+            self._warn(is_read & is_finite & padding, is_read & crossing)
 
     def _warn(self, at_padding: np.ndarray, crossing: np.ndarray) -> None:
         for message, places in ((_READS_PADDING, at_padding), (_CROSSES_SAMPLES, crossing)):
-            if places.any() and message not in self._said:
-                self._said.add(message)
-                logger.warning("%s", message)
+            if places.any():
+                self._warn_once(message)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("%s", message)
 
 
 def labels_in(batch: Any) -> Any:

@@ -21,6 +21,7 @@ from accel_trainer.packing.attention import choose_varlen_dtype
 from accel_trainer.packing.batch import TokenBatch
 from accel_trainer.packing.comparison import (
     DIFFERS,
+    NOT_BY_TOKEN,
     Verdicts,
     at_tokens,
     comparison_mode,
@@ -84,7 +85,19 @@ class _Probe:
             if problem is None:
                 return self._with_cheapest_loss(way)
             problems.setdefault(way.separation, problem)
-        return problems.get(Separation.MODEL_AS_CALLED) or problems[Separation.OUR_ATTENTION]
+        problem = problems.get(Separation.MODEL_AS_CALLED) or problems[Separation.OUR_ATTENTION]
+        return problem if problem.startswith(DIFFERS) else self._outputs_by_row() or problem
+
+    def _outputs_by_row(self) -> str | None:
+        """The likely cause of whatever went wrong, if the model has an output for a whole row."""
+        output = self._expected[0]
+        if not isinstance(output, Mapping):
+            return None
+        if output.get("pooler_output") is not None:
+            return f"{NOT_BY_TOKEN} (add_pooling_layer=False removes an unused one)"
+        if output.get("start_logits") is not None:
+            return "its loss is a softmax over a row's tokens, as in question answering"
+        return NOT_BY_TOKEN if getattr(output.get("logits"), "ndim", 3) == 2 else None
 
     def _attempt(self, comparison: Callable[[], str | None]) -> str | None:
         try:
@@ -96,6 +109,8 @@ class _Probe:
             problem = text if isinstance(error, UnsupportedAttention) else f"it raises {type(error).__name__}: {text}"
             if PACKED_MASK_NAME in text:
                 problem = _OWN_ATTENTION
+            elif isinstance(error, TypeError) and "position_ids" in text and self._transformer.is_wrapped:
+                problem = "its forward does not take position_ids (add that argument, and pass it on to the model)"
             if callable(reset := getattr(self._module, "reset_iter_state", None)):  # FSDP was left in mid-pass
                 reset()
         return self._verdicts.first_problem(problem)
@@ -134,7 +149,7 @@ class _Probe:
         if way.separation is Separation.OUR_ATTENTION and not way.shapes:
             return _OWN_ATTENTION
         if not any(each.shape[:2] == real.shape for each in expected[0]) and not self._transformer.is_wrapped:
-            return "its outputs are not one for each token, as with a classifier or a pooler"
+            return NOT_BY_TOKEN
         limit = tolerance(self._module, self._call.device, expected[0])
         if problem := describe_difference(found[0], expected[0], real, limit):
             return problem

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_trainer import distributed
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.config.conversion import defaults
 from accel_trainer.config.history import added_defaults
 from accel_trainer.config.redaction import NOT_STORED, secret_values, storable
@@ -80,7 +81,9 @@ class Run:
         if stored_config:
             self._carry_over(read_stored(stored_config), settings, config)
         elif self.resume_from:
-            logger.warning("%s has no config.yaml, so the settings cannot be compared with its own", self.resume_from)
+            logger.warning(
+                "%s has no config.yaml, so the settings cannot be compared with its own", shown(self.resume_from)
+            )
         with _writing(self.dir):
             write_atomically(self.dir / "config.yaml", write_yaml(settings))
             if not self._recorded:

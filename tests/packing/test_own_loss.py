@@ -47,6 +47,32 @@ def with_padding_masked(model, call, batch):
     return from_logits(model, call, batch | {"labels": batch["labels"].masked_fill(batch["input_ids"] == PAD, -100)})
 
 
+def mean_over_padding_too(model, call, batch):
+    return call(**inputs_of(batch), output_hidden_states=True).hidden_states[1].mean(1).square().mean()
+
+
+def normalized_by_hand(model, call, batch):
+    logits = call(**inputs_of(batch)).logits
+    return (logits / logits.norm(dim=-1, keepdim=True) * batch["attention_mask"][..., None]).mean()
+
+
+def from_masked_hidden_states(model, call, batch):
+    output = call(**batch, output_hidden_states=True)
+    hidden = output.hidden_states[-1].mul_(batch["attention_mask"][..., None])
+    return output.loss + model.lm_head(hidden).mean() + model.lm_head.weight.square().mean()
+
+
+def from_hook(model, call, batch):
+    seen = []
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: seen.append(output)):
+        return call(**batch).loss + seen[-1][:, 0].square().mean()
+
+
+def numbered_mask(rows):
+    batch = flatten(rows)
+    return {"attention_mask": (batch.pop("position_ids") == 0).cumsum(1), **batch}
+
+
 class Backbone(Trainer):
     def compute_loss(self, batch):
         return from_backbone(self.model, self.model, batch)
@@ -100,6 +126,14 @@ def test_packed_rows_stay_apart_in_calls_past_self_model(kind, loss, collate, ca
     assert not warnings_in(caplog)
 
 
+def test_predictions_for_packed_rows_are_each_samples_own():
+    rows = samples(LENGTHS)
+    found, expected = (job("llama", False, collate).predict(rows)["logits"] for collate in (flatten, pad))
+    assert [len(each) for each in found] == list(LENGTHS)
+    for logits, padded in zip(found, expected, strict=True):
+        torch.testing.assert_close(logits, padded[: len(logits)], atol=1e-4, rtol=1e-4)
+
+
 def test_other_calls_in_a_loss_function_are_as_they_were():
     model, padded, flat = tiny("llama"), pad(samples(LENGTHS), "left"), flatten(samples(LENGTHS))
 
@@ -147,6 +181,12 @@ def test_packing_without_effect_is_reported_with_the_true_padding(caplog):
         (True, beside_the_models_loss, left_padded_with_every_label, "targets at the padding"),
         (False, from_backbone, boundaries_as_targets, "from the sample before it"),
         (True, with_padding_masked, padding_as_targets, None),
+        (True, mean_over_padding_too, pad, "reads outputs"),
+        (True, normalized_by_hand, pad, "not finite at the padding"),
+        (True, from_masked_hidden_states, pad, None),
+        (True, from_hook, pad, "forward hook"),
+        (False, from_hook, pad, None),
+        (False, from_logits, numbered_mask, "numbers several samples"),
     ],
 )
 def test_a_loss_that_reads_padding_or_crosses_samples_gets_one_warning(pack, loss, collate, text, caplog):
@@ -155,6 +195,7 @@ def test_a_loss_that_reads_padding_or_crosses_samples_gets_one_warning(pack, los
     for is_training in True, True, False:
         with torch.set_grad_enabled(is_training), call.in_own_loss(batch):
             value = loss(model, call, batch)
+        call.watch_result(value)
         if is_training:
             value.backward()
     assert [text in each for each in warnings_in(caplog)] == ([True] if text else [])
