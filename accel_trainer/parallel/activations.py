@@ -58,6 +58,7 @@ class _CheckpointedForward:
     def __init__(self, layer: nn.Module, offload: bool) -> None:
         self.__wrapped__ = layer.forward  # under this name `inspect.signature` finds the layer's arguments
         self._layer, self._offload = layer, offload
+        self._modules = list(layer.modules())
         self._buffers = [
             (module, name)
             for module in layer.modules()
@@ -77,7 +78,7 @@ class _CheckpointedForward:
 
     @torch.compiler.disable
     def _run_eagerly(self, inputs: tuple[Any, ...], keywords: list[str]) -> Any:
-        before = _StateBeforeForward(self._buffers)
+        before = _StateBeforeForward(self._modules, self._buffers)
         caches = {index: copy_cache(value) for index, value in enumerate(inputs) if is_cache(value)}
         positional, has_run = len(inputs) - len(keywords), False
         forward = self.__wrapped__
@@ -101,7 +102,9 @@ class _CheckpointedForward:
 class _StateBeforeForward:
     """What a layer may read and change besides torch's generators, which `checkpoint` restores itself."""
 
-    def __init__(self, slots: list[tuple[nn.Module, str]]) -> None:
+    def __init__(self, modules: list[nn.Module], slots: list[tuple[nn.Module, str]]) -> None:
+        # The loss may change an attribute before the backward pass, such as the mode or PEFT's active adapter.
+        self._attributes = [(module, vars(module).copy()) for module in modules]
         self._buffers = [(m, name, b.detach().clone()) for m, name in slots if (b := m._buffers.get(name)) is not None]
         self._generators = random.getstate(), np.random.get_state()
 
@@ -111,9 +114,14 @@ class _StateBeforeForward:
         live = [(module, name, module._buffers[name]) for module, name, _ in self._buffers]
         generators = random.getstate(), np.random.get_state()
         _install([(module, name, saved.clone()) for module, name, saved in self._buffers], self._generators)
+        live_attributes = [(module, vars(module)) for module, _ in self._attributes]
+        for module, attributes in self._attributes:
+            object.__setattr__(module, "__dict__", attributes.copy())
         try:
             yield
         finally:
+            for module, attributes in live_attributes:
+                object.__setattr__(module, "__dict__", attributes)
             _install(live, generators)
 
 

@@ -34,6 +34,8 @@ def adapt_to_shards(optimizer: Optimizer) -> None:
         return
     # Adafactor's statistics span rows and columns, in torch's version and in those of other libraries.
     needs_whole_tensors = any("adafactor" in cls.__name__.lower() for cls in type(optimizer).__mro__)
+    # Muon orthogonalizes each matrix. Versions other than torch's often distribute that work themselves.
+    needs_whole_tensors |= isinstance(optimizer, getattr(torch.optim, "Muon", ()))
 
     @wraps(getattr(step, "__func__", step))
     def sharded_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +49,7 @@ def adapt_to_shards(optimizer: Optimizer) -> None:
                 raise
             raise TrainingError(
                 f"{type(self).__name__} cannot step on the sharded parameters of FSDP2 "
-                f"({str(error).splitlines()[0]}); use AdamW, SGD or Adafactor, or launch with DDP"
+                f"({str(error).splitlines()[0]}); use AdamW, SGD, Adafactor or torch's Muon, or launch with DDP"
             ) from error
 
     sharded_step.handles_shards = True  # type: ignore[attr-defined]

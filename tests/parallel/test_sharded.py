@@ -43,7 +43,7 @@ def two_processes(tmp_path_factory):
 def every_scenario(folder):
     os.chdir(folder)
     scenarios = [reentrant_then_adafactor, with_each_launcher_option, generated_in_every_way, with_buffers]
-    scenarios.append(with_auxiliary_losses)
+    scenarios.extend([with_auxiliary_losses, with_muon])
     return {scenario.__name__: scenario() for scenario in scenarios}
 
 
@@ -118,6 +118,27 @@ def with_auxiliary_losses():
 
 def test_a_sharded_and_checkpointed_layer_can_keep_an_auxiliary_loss(two_processes):
     assert relative_error(two_processes["with_auxiliary_losses"], trained_with_auxiliary_losses(False)) < 1e-5
+
+
+class WithMuon(Trainer):
+    def configure_optimizers(self):
+        parameters = list(self.model.parameters())
+        matrices, others = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (True, False))
+        return [torch.optim.Muon(matrices, lr=0.02), torch.optim.SGD(others, lr=0.1)]
+
+
+def trained_with_muon():
+    return trained(trainer_of(decoder(), trainer_class=WithMuon))
+
+
+def with_muon():
+    turn_on_fsdp2()
+    return trained_with_muon()
+
+
+def test_muon_under_fsdp2_matches_one_process(two_processes):
+    start = weights(decoder())
+    assert relative_error(two_processes["with_muon"] - start, trained_with_muon() - start) < 1e-2  # it works in bf16
 
 
 class Centering(nn.Module):
