@@ -20,6 +20,7 @@ from accel_trainer.checkpoint.shards import local_box, read_like
 from accel_trainer.checkpoint.strides import unusual_strides
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.integrations.generation_config import adopt_generation_config, adopted_generation_config
 from accel_trainer.parallel.dtensors import is_sharded, local_part
 
 logger = distributed.main_logger(__name__)
@@ -59,6 +60,8 @@ def capture(objects: Mapping[str, Any], base: FrozenBase | None, must_store: Set
             frozen = left_out[name]
             state = {key: encoder.encode(value, key) for key, value in views[name].state.items() if key not in frozen}
             entry = {"state": state, "frozen": frozen, "tied": views[name].tied()}
+            if (text := adopted_generation_config(item)) is not None:
+                entry["generation_config"] = text
         elif isinstance(item, Optimizer):
             entry = encode_optimizer(item, names, encoder)
         else:
@@ -108,6 +111,8 @@ def restore(objects: Mapping[str, Any], checkpoint: StoredCheckpoint, base: Froz
             logger.warning('%s has no state for "%s", which stays as it is', checkpoint, name)
         elif name in views:
             restore_module(views[name], stored)
+            if "generation_config" in stored.entry:
+                adopt_generation_config(item, stored.entry["generation_config"])
         elif isinstance(item, Optimizer):
             restore_optimizer(item, names, stored)
         else:

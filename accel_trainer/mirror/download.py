@@ -34,7 +34,7 @@ from accel_trainer.watchdog import heartbeat
 
 logger = logging.getLogger(__name__)
 
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = ("config.json", "adapter_config.json", "generation_config.json")
 
 
 def holds_run(remote: Remote) -> bool:

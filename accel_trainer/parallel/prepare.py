@@ -89,6 +89,11 @@ def prepare_models(
     return prepared
 
 
+def names_being_filled(model: nn.Module) -> set[str]:
+    """For `prepare_models`' call of `load_weights`: the tensors in `model` that were on `meta`."""
+    return {f"{path}.{name}".lstrip(".") for path, part in model.named_modules() for name in _unfilled.get(part, ())}
+
+
 def _names_without_values(module: nn.Module) -> set[str]:
     return {slot.name for slot in meta_slots(module)} | _unfilled.get(module, set())
 
@@ -126,16 +131,21 @@ def _fill(
             if missing := [s for s in unloaded if s.module not in adapters and (s.module, s.attribute) not in computed]:
                 raise ConfigError(
                     f"{_listed(name, missing)} on the meta device, and run.init_from has no values for it; "
-                    "name a source with all the model's weights, or load the rest before making the Trainer"
+                    "name a source with all the model's weights, or build that layer outside the meta device"
                 )
             slots = [*unloaded, *(slot for slot in slots if not slot.is_persistent)]
         elif resume_loads_all:
             slots = [slot for slot in slots if not slot.is_persistent]
+        elif adapters and any(s.is_parameter and not s.get().requires_grad for s in slots if s.module not in adapters):
+            logger.warning(
+                "The frozen base under the adapters is on the meta device, so it gets random weights; set "
+                "run.init_from to the pretrained model."
+            )
         if unset := initialize(module, slots, derive_seed(config.seed, "initialization", name), writes[name]):
             if of_adapters := [slot for slot in unset if slot.module in adapters]:
                 raise ConfigError(
-                    f"{_listed(name, of_adapters)} on the meta device, but this PEFT method starts from the base's "
-                    "values; give get_peft_model a base that from_pretrained has loaded, or use plain LoRA"
+                    f"{_listed(name, of_adapters)} on the meta device, where this PEFT method cannot be "
+                    "initialized; give get_peft_model a base that from_pretrained has loaded, or use plain LoRA"
                 )
             other_cure = (
                 "load it with run.init_from"

@@ -199,6 +199,13 @@ def test_weights_that_the_files_lack_are_an_error_and_never_random():
         trainer_of(on_meta(), run={"init_from": "part.safetensors"}).fit()
 
 
+def test_weights_that_the_model_has_no_place_for_are_an_error():
+    state = {name: tensor.clone() for name, tensor in decoder().state_dict().items()}
+    save_file(state | {"blocks.2.gain": torch.ones(1)}, "more.safetensors")
+    with pytest.raises(AccelTrainerError, match=r"no place for blocks\.2\.gain"):
+        trainer_of(on_meta(), run={"init_from": "more.safetensors"}).fit()
+
+
 def test_an_initializer_that_reads_another_layer_is_refused():
     class Copying(Decoder):
         def init_weights(self):

@@ -1,12 +1,15 @@
 """Common models: sharded, built on `meta`, checkpointed, generating. There is one launch, as the imports are slow."""
 
+import json
 import warnings
 
 import pytest
 import torch
 
-from accel_trainer import Trainer
+from accel_trainer import AccelTrainerError, Trainer
 from accel_trainer.errors import ConfigError
+from accel_trainer.parallel.activations import checkpoint_activations
+from accel_trainer.parallel.layers import find_layers
 from accel_trainer.protein import E1Config, E1ForMaskedLM
 from accel_trainer.trainer import session_of
 from tests.parallel.models import NAMES, build, samples
@@ -89,6 +92,25 @@ def test_activation_checkpointing_is_exact_with_dropout_and_with_a_cache(name):
     torch.testing.assert_close(*gradients)
 
 
+def test_a_checkpointed_layer_is_recomputed_with_the_adapter_that_its_forward_pass_had():
+    import peft
+
+    row, gradients = samples("llama")[0]["input_ids"][None], []
+    for is_checkpointed in (False, True):
+        model = peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, init_lora_weights=False))
+        model.add_adapter("other", peft.LoraConfig(r=2, init_lora_weights=False))
+        if is_checkpointed:
+            checkpoint_activations(model, find_layers(model))
+        loss = 0
+        for adapter in ("default", "other"):
+            model.set_adapter(adapter)
+            loss += model.requires_grad_()(input_ids=row, labels=row, use_cache=False).loss
+        loss.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+        assert model.base_model.model.model.layers[0].self_attn.q_proj.active_adapters == ["other"]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
 def e1():
     return E1ForMaskedLM(E1Config(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2))
 
@@ -120,7 +142,7 @@ def test_a_change_after_the_librarys_initialization_is_reported(caplog):
 def test_on_meta_a_model_is_initialized_like_its_constructor_does(name, caplog):
     make = {"e1": e1, "clip": clip}.get(name, lambda: build(name))
     expected, model = make(), filled(on_meta(make))
-    assert "constructor" not in caplog.text
+    assert "constructor" not in caplog.text and ("gets random weights" in caplog.text) == name.endswith("+lora")
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     for (key, parameter), other in zip(model.named_parameters(), expected.parameters(), strict=True):
         assert torch.equal(parameter == 0, other == 0), key  # such as a tied embedding's padding row
@@ -136,6 +158,42 @@ def test_a_pretrained_model_and_lora_on_top_of_it_are_filled_from_the_published_
     for name in ("llama", "llama+lora"):
         model = filled(on_meta(lambda name=name: build(name)), run={"init_from": "published"})
         assert torch.equal(model(input_ids=row).logits, pretrained(input_ids=row).logits)
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_new_head_that_has_values_goes_on_a_base_from_the_published_files(with_lora):
+    import peft
+    from transformers import LlamaForSequenceClassification
+
+    def classifier(device, **changes):
+        model = on_meta(lambda: LlamaForSequenceClassification(type(base.config)(**base.config.to_dict() | changes)))
+        model.score = torch.nn.Linear(16, 2, bias=False, device=device)
+        head.append(model.score.weight.detach().clone())
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS")) if with_lora else model
+
+    base, head, row = build("llama"), [], samples("llama")[0]["input_ids"][None]
+    base.save_pretrained("published")
+    model = filled(classifier("cpu"), run={"init_from": "published"})
+    torch.testing.assert_close(model(input_ids=row).logits, base.model(row).last_hidden_state[:, -1] @ head[0].T)
+    with pytest.raises(AccelTrainerError, match=r"score.*outside the meta device"):
+        filled(classifier("meta"), run={"init_from": "published"})
+    with pytest.raises(AccelTrainerError, match=r"right shape for .*embed_tokens"):
+        filled(classifier("cpu", vocab_size=302), run={"init_from": "published"})
+
+
+def test_the_published_generation_config_reaches_the_export_of_a_resumed_run():
+    def trainer(steps):
+        model = on_meta(lambda: build("llama"))
+        model.generation_config.pad_token_id = 5
+        return trainer_for("llama", model, dir="run", run={"init_from": "published"}, train={"max_steps": steps})
+
+    pretrained = build("llama")
+    pretrained.generation_config.eos_token_id = [2, 9]
+    pretrained.save_pretrained("published")
+    for steps in (1, 2):
+        (latest := trainer(steps)).fit()
+        exported = json.loads((latest.export(f"export-{steps}", "latest") / "generation_config.json").read_text())
+        assert (exported["eos_token_id"], exported["pad_token_id"]) == ([2, 9], 5)
 
 
 def test_weights_that_are_computed_and_never_published_need_no_file():
@@ -155,7 +213,7 @@ def test_an_adapter_that_starts_from_the_bases_values_asks_for_a_real_base(optio
     import peft
 
     model = on_meta(lambda: peft.get_peft_model(build("llama"), peft.LoraConfig(r=2, **options)))
-    with pytest.raises(ConfigError, match="this PEFT method starts from the base's values"):
+    with pytest.raises(ConfigError, match="this PEFT method cannot be initialized"):
         filled(model)
 
 
