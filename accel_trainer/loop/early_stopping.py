@@ -49,6 +49,8 @@ class EarlyStopping:
             for key in ("every_steps", "every_epochs", "at_start"):
                 if getattr(config, key):
                     logger.warning("eval.%s has no effect, since the Trainer has no eval_data.", key)
+            if config.metric != EvalConfig().metric:
+                logger.info("eval.metric has no effect, since the Trainer has no eval_data.")
         elif (expected := usual_mode(config.metric)) not in (None, config.mode):
             logger.warning(
                 "eval.mode=%s keeps the checkpoint with the %s %s as the best, which is probably the worst; set "
@@ -96,6 +98,8 @@ def usual_mode(metric: str) -> str | None:
     """The direction that a metric's name suggests, as "min" or "max"; None if it suggests neither or both."""
     name = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", metric.rpartition("/")[2])
     words = re.split(r"[^a-z0-9]+", name.lower())
+    if "at" in words:  # in `fpr_at_95_recall`, what follows is the operating point
+        words = words[: words.index("at")]
     higher, lower, reversing = (
         any(pattern.fullmatch(word) for word in words) for pattern in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER, _REVERSING)
     )

@@ -23,6 +23,9 @@ _A_CALLBACK = "a Callback's {}"
 _PEER_METHODS = {
     "training_step": "compute_loss or train_step",
     "validation_step": "eval_step",
+    "evaluation_step": "eval_step",
+    "compute_metric": "compute_metrics",
+    "on_save_checkpoint": _A_CALLBACK.format("state_dict"),
     "test_step": "eval_step",
     "predict_step": "eval_step",
     "prediction_step": "eval_step",
@@ -106,8 +109,8 @@ def modules_outside(trainer: Any, root: nn.Module) -> Iterator[str]:
 
 
 @contextmanager
-def noting_reads(config: OptimizerConfig) -> Iterator[set[str]]:
-    """Collects the names of the `optimizer.*` settings that are read inside the block."""
+def noting_reads(config: OptimizerConfig | ScheduleConfig) -> Iterator[set[str]]:
+    """Collects the names of the section's settings that are read inside the block."""
     read: set[str] = set()
 
     def note(self: Any, name: str) -> Any:
@@ -146,10 +149,7 @@ def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: Optim
             "self.config.optimizer, or build on super().configure_optimizers().",
             ", ".join(f"optimizer.{name}" for name in ignored),
         )
-    schedulers = [scheduled.scheduler for scheduled in engine.optimizers]
-    if all(scheduler is not None for scheduler in schedulers) and config.schedule != ScheduleConfig():
-        logger.warning("The schedule.* settings have no effect, since configure_optimizers returns a scheduler.")
-    for scheduler in schedulers:
+    for scheduler in (scheduled.scheduler for scheduled in engine.optimizers):
         if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != config.eval.mode:
             logger.warning(
                 "Your ReduceLROnPlateau has mode=%r, but is given eval.metric (%s), for which eval.mode is %s; it will "
@@ -158,6 +158,26 @@ def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: Optim
                 config.eval.metric,
                 config.eval.mode,
             )
+
+
+def warn_of_unused_schedule(trainer: Any, read: set[str], engine: OptimizationEngine) -> None:
+    """`read` names the `schedule.*` settings that `configure_optimizers` looked at."""
+    schedule, default = trainer.config.schedule, ScheduleConfig()
+    if read:  # a LambdaLR's function may read the others in later steps
+        read = read.union(*(_names_in(method.__code__) for method in _methods_of(trainer)))
+    changed = [f.name for f in fields(default) if getattr(schedule, f.name) != getattr(default, f.name)]
+    unread = [name for name in changed if name not in read]
+    if unread and all(scheduled.scheduler is not None for scheduled in engine.optimizers):
+        logger.warning(
+            "The schedule.* settings have no effect (%s), since configure_optimizers returns a scheduler that is not "
+            "built from them.",
+            ", ".join(unread),
+        )
+        return
+    # Not a warning, since a sweep over schedule.name may well share these.
+    for name, applies in (("decay_share", schedule.name == "wsd"), ("min_ratio", schedule.name != "constant")):
+        if name in unread and not applies:
+            logger.info("schedule.%s has no effect with schedule.name=%s.", name, schedule.name)
 
 
 def unoptimized_parameters(engine: OptimizationEngine) -> Iterator[str]:

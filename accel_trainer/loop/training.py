@@ -50,13 +50,17 @@ def _build_engine(
     models.require_initialized()
     models.reshard()
     with nullcontext() if earlier is None else earlier.engine.as_first_built():
-        with overrides.noting_reads(trainer.config.optimizer) as read:
+        with (
+            overrides.noting_reads(trainer.config.optimizer) as read,
+            overrides.noting_reads(trainer.config.schedule) as read_of_schedule,
+        ):
             configured = trainer.configure_optimizers()
         # The user's own `schedule` object, since a callback may edit it during the run.
         engine = OptimizationEngine(
             models, configured, config.train, trainer.config.schedule, length, session.state, session.accelerator
         )
     overrides.warn_of_unused_settings(trainer.config, read, engine)
+    overrides.warn_of_unused_schedule(trainer, read_of_schedule, engine)
     if earlier is not None:
         engine.continue_from(earlier.engine)
         if models.ema is not None:

@@ -274,7 +274,9 @@ def _report_overrides(stored: dict[str, Any], current: dict[str, Any], downloade
         before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
         if before == after or key.startswith(("run.", "hub.") if downloaded else "run."):
             continue
-        if stored.get(key) == NOT_STORED:
+        if downloaded and key == "checkpoint.mirror" and current.get(key) is None:
+            logger.info("This is a new run, so it does not write to the resumed run's checkpoint.mirror.")
+        elif stored.get(key) == NOT_STORED:
             logger.warning("%s was not stored with the run, and is now %s; give it again if it is needed", key, after)
         elif not is_trusted and is_machine_setting(key) and key in stored:
             logger.warning(

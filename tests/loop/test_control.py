@@ -107,7 +107,7 @@ def test_time_runs_out_only_after_some_progress():
 def test_a_metrics_name_suggests_its_direction():
     for name in ("accuracy", "val/top1_acc", "macro_f1", "rougeL", "mAP", "recall@10"):
         assert usual_mode(name) == "max", name
-    for name in ("loss", "eval_perplexity", "wer", "accuracy_set/rmse", "valLoss"):
+    for name in ("loss", "eval_perplexity", "wer", "accuracy_set/rmse", "valLoss", "error_at_95_recall"):
         assert usual_mode(name) == "min", name
-    for name in ("score", "dice_loss", "neg_loss", "accuracy_gap", "embedding", "error_accuracy"):
+    for name in ("score", "dice_loss", "neg_loss", "accuracy_gap", "embedding", "error_accuracy", "fpr_at_95_recall"):
         assert usual_mode(name) is None, name

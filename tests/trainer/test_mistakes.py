@@ -91,6 +91,20 @@ def test_what_would_silently_have_no_effect_is_reported():
         assert log.count(warning) == 1
 
 
+def test_a_schedule_setting_is_reported_only_if_the_users_scheduler_does_not_read_it():
+    class WarmsUp(Regressor):
+        def configure_optimizers(self):
+            optimizer, steps = super().configure_optimizers(), self.config.schedule.warmup_steps
+            return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / steps))
+
+    def log(kind, **schedule):
+        return logged(kind(mlp(), points(4), config=settings(train={"max_steps": 2}, schedule=schedule)))
+
+    assert "no effect" not in log(WarmsUp, warmup_steps=2)
+    assert "settings have no effect (min_ratio)" in log(WarmsUp, warmup_steps=2, min_ratio=0.5)
+    assert "schedule.decay_share has no effect with schedule.name=cosine" in log(Regressor, decay_share=0.5)
+
+
 def test_a_collator_that_raises_in_a_worker_keeps_its_traceback():
     def my_collator(samples):
         return 1 / 0
