@@ -16,12 +16,12 @@ from accel_trainer.checkpoint.manifest import FORMAT, is_plain_name
 from accel_trainer.checkpoint.names import ModuleView
 from accel_trainer.checkpoint.objects import Snapshot, TensorFile
 from accel_trainer.checkpoint.reader import StoredCheckpoint, main_module
-from accel_trainer.checkpoint.shards import is_sharded
 from accel_trainer.checkpoint.tensor_files import TensorReader
 from accel_trainer.errors import CheckpointError
 from accel_trainer.integrations import export_peft as peft
 from accel_trainer.integrations.export import CONFIG, GENERATION_CONFIG, ExportFormat, export_format, has_adapters
 from accel_trainer.integrations.export_tensors import LazyTensor
+from accel_trainer.parallel.dtensors import is_sharded
 from accel_trainer.wrappers import unwrap
 
 EXPORT = "export.json"

@@ -18,6 +18,7 @@ from accel_trainer.checkpoint.frozen import fingerprints
 from accel_trainer.checkpoint.manifest import MANIFEST, DamagedError, check_files, read_manifest
 from accel_trainer.checkpoint.names import ModuleView, some_of
 from accel_trainer.checkpoint.objects import require_same_module, restore_module
+from accel_trainer.checkpoint.origins import shown
 from accel_trainer.checkpoint.reader import StoredCheckpoint
 from accel_trainer.checkpoint.shards import read_like
 from accel_trainer.checkpoint.tensor_files import TensorReader
@@ -94,7 +95,7 @@ def load_into(
         cure = "Use exclude or rename" + (", or pass strict=False to load what fits." if report.loaded else ".")
         if left_out.keys() & set(report.missing):
             cure = "It was saved without its frozen weights, and the model's are not the same. Load that base first."
-        raise CheckpointError(f"the weights in {source.path} do not fit the model: it would be {report}. {cure}")
+        raise CheckpointError(f"the weights in {shown(source.path)} do not fit the model: it would be {report}. {cure}")
 
     if empty := [name for name in report.loaded if getattr(view.state[name], "is_meta", False)]:
         raise CheckpointError(
@@ -104,7 +105,7 @@ def load_into(
     view.load((name, source.read(stored_names[name], view.state[name])) for name in report.loaded)
     source.adapters.set_masks(report.loaded)
     incomplete = report.missing or report.unexpected or report.mismatched
-    logger.log(logging.WARNING if incomplete else logging.INFO, "weights from %s: %s", source.path, report)
+    logger.log(logging.WARNING if incomplete else logging.INFO, "weights from %s: %s", shown(source.path), report)
     return report
 
 

@@ -10,6 +10,7 @@ import torch
 from accel_trainer import distributed
 from accel_trainer.data.transfer import map_leaves
 from accel_trainer.optimization.weight_probe import sampled
+from accel_trainer.parallel.dtensors import local_part
 
 
 class Fingerprint(NamedTuple):
@@ -31,7 +32,7 @@ def checksum(value: Any) -> int:
 
     def add(leaf: Any) -> Any:
         nonlocal running
-        content = leaf.to_local() if hasattr(leaf, "to_local") else leaf
+        content = local_part(leaf) if isinstance(leaf, torch.Tensor) else leaf
         if isinstance(content, torch.Tensor) and content.layout == torch.strided and not content.is_nested:
             content = content.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
         if hasattr(content, "tobytes") and getattr(content, "dtype", None) != "O":

@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from accel_trainer.parallel.dtensors import local_part
+
 _MOST_OBJECTS = 500_000
 _MOST_ITEMS = 1_000  # of a container are looked into; a longer one holds samples or a vocabulary
 _LARGEST_ARRAY = 2**20  # a larger tensor or array that is not part of the model holds data
@@ -101,7 +103,7 @@ class Snapshot:
 
     def _record_tensor(self, name: str, tensor: Any) -> None:
         def local() -> torch.Tensor:  # read anew each time, since a module may assign to `data`
-            return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+            return local_part(tensor)
 
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             return
