@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cache
 from numbers import Real
 from typing import Any
@@ -34,9 +34,15 @@ class Mean:
     weight: float | torch.Tensor
 
 
+_RESULTS = (torch.Tensor, np.ndarray, Real, list, Mean)
+
+
 def as_mapping(result: Any) -> dict[str, Any]:
     """A loss function's result as a new dict, in which a `Mean` as the loss has become "loss" and "weight"."""
     output = dict(result) if type(result) is dict or isinstance(result, Mapping) else {"loss": result}
+    if type(result) is not dict and isinstance(result, Mapping) and is_dataclass(result):
+        # A model's own output, such as transformers', comes with a cache and the states of its layers.
+        output = {key: value for key, value in output.items() if isinstance(value, _RESULTS)}
     if isinstance(loss := output.get("loss"), Mean):
         if output.get("weight") is not None:
             raise TrainingError("the loss is a Mean and there is a 'weight' too; give the loss's weight only once")
@@ -119,7 +125,7 @@ def split_output(output: Mapping[str, Any], samples: int) -> tuple[dict[str, Sca
         if isinstance(value, Mean):
             continue
         if samples and (isinstance(value, Mapping) or not isinstance(value, Sized) or len(value) != samples):
-            _warn_once(f"{key!r} is not logged: it is neither a number or 0-d tensor, nor one entry for each sample.")
+            _warn_once(f"{key!r} is not logged: it is not a single number, and has no entry for each sample.")
     return scalars, others
 
 

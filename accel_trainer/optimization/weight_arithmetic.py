@@ -26,6 +26,8 @@ from accel_trainer.optimization.weight_terms import (
     with_floor,
 )
 
+_MOST_PARTS = 64  # of a vector of losses
+
 
 @dataclass(frozen=True)
 class _Number:
@@ -33,8 +35,9 @@ class _Number:
 
     terms: tuple[Term, ...]
     unguarded: Tensor | None = None  # for `count.clamp(min=1)` and `count + 1e-8`, the count
-    is_stack: bool = False
+    parts: tuple[tuple[Term, ...], ...] = ()  # of a stack
     floor: float = 0  # its value if that count is 0
+    offset: float = 0  # for `count + 1`, the 1
     inverse: tuple[float, Tensor] | None = None  # for `1 / count`, the 1 and the count
     norm_order: float | None = None  # this power of it is a sum
 
@@ -76,6 +79,10 @@ class ScalarArithmetic:
         terms: list[Term] = []
         for term in self._terms(loss):
             terms += [term] if term.resolve is None else scaled(term.resolve(), term.scale) or [term]
+        if terms and self._small_count is not None and all(_is_plain_sum(term) for term in terms):
+            count = self._small_count[0]  # as in `total if count == 0 else total / count`
+            if self._is_count(count) and not (self._thorough and count.item()):
+                return self._divided_by_guard(loss)
         return tuple(terms)
 
     def release(self) -> None:
@@ -86,7 +93,11 @@ class ScalarArithmetic:
         self._small_count = None
 
     def is_used_in(self, args: Any) -> bool:
-        return id(args[0]) in self._divided or id(args[-1]) in self._divided or id(args[-1]) in self._numbers
+        first, last = id(args[0]), id(args[-1])
+        return first in self._divided or last in self._divided or first in self._numbers or last in self._numbers
+
+    def is_mean(self, value: Tensor) -> bool:
+        return any(term.kind is Kind.MEAN and Origin.PARAMETERS in term.origin for term in self._terms(value))
 
     def forget(self, result: Any) -> None:
         self._numbers.pop(id(result), None)
@@ -112,7 +123,9 @@ class ScalarArithmetic:
             return
         number = None
         if name == "stack" and result.ndim == 1 and all(self._terms(part) for part in args[0]):
-            number = _Number(tuple(term for part in args[0] for term in self._terms(part)), is_stack=True)
+            number = _stack([self._terms(part) for part in args[0]])
+        elif id(result) in self._divided or (result.shape == (1,) and self._has_one_row(args)):
+            return
         elif result.shape not in ((), (1,)):
             self._note_columns(name, args, kwargs, result, origin)
         elif any(id(each) in self._numbers for each in args):
@@ -142,11 +155,16 @@ class ScalarArithmetic:
         if number is not None:
             self._numbers[id(result)] = result, number
 
+    def _has_one_row(self, args: Any) -> bool:
+        """In a micro-batch of one, a tensor with an entry for each sample looks like a single number."""
+        others = [each for each in args if isinstance(each, Tensor) and each.ndim and id(each) not in self._numbers]
+        return self.samples == 1 and any(self._origin(each) & Origin.BATCH for each in others)
+
     def _note_columns(self, name: str, args: Any, kwargs: Any, result: Tensor, origin: Origin) -> None:
         source, other = args[0], ops.argument(args, kwargs, 1, "dim", "axis")
         if name in ("sum", "mean") and 0 in (other if isinstance(other, tuple | list) else [other]):
             before = self._origin(source)
-            has_rows = origin & Origin.POOLED and not before & Origin.POOLED
+            has_rows = origin & ~before & Origin.POOLED if self._thorough else len(source) == self.samples
             if has_rows or (name == "mean" and (before & Origin.SELECTED or not self._thorough)):
                 self._columns[id(result)] = result, _Columns(name == "mean", source.shape, before & Origin.SELECTED)
         elif id(source) in self._columns:
@@ -158,7 +176,12 @@ class ScalarArithmetic:
 
     def note_use(self, name: str, args: Any, result: Any) -> None:
         """For a call that `is_used_in`: it may read a count, or divide a whole tensor by one."""
-        if not isinstance(result, Tensor):
+        stacks = [each for each in args if id(each) in self._numbers and self._numbers[id(each)][1].parts]
+        if name == "setitem" and args[0].ndim == 1 and type(args[1]) is int:
+            self._note_entry(*args)
+        elif stacks and isinstance(result, Tensor) and result.shape == stacks[0].shape and len(result) > 1:
+            self._note_weighted_stack(name, stacks[0], args, result)
+        elif not isinstance(result, Tensor):
             is_fraction = isinstance(result, float) and 0 < result < 1 and self._is_count(args[0])
             self._count_may_be_0 |= name == "bool" or is_fraction or (isinstance(result, Real) and result == 0)
             if name in ops.READS and isinstance(result, Real):
@@ -171,7 +194,31 @@ class ScalarArithmetic:
             elif name in ops.PRODUCTS and not is_learned and (inverse := self._numbers[id(args[-1])][1].inverse):
                 self._divided[id(result)] = result, self._divisor(inverse[1])
         elif result.ndim and (name in ops.KEEPS_ONE_NUMBER - {"mean"} or name in ops.PRODUCTS or name == "neg"):
-            self._divided[id(result)] = result, self._divided.get(id(args[0]), self._divided.get(id(args[-1])))[1]  # type: ignore[index]
+            known = self._divided.get(id(args[0]), self._divided.get(id(args[-1])))
+            if known is not None:
+                self._divided[id(result)] = result, known[1]
+
+    def _note_entry(self, vector: Tensor, index: int, value: Any) -> None:
+        """As in `losses[0] = box_loss`."""
+        known = self._numbers[id(vector)][1].parts if id(vector) in self._numbers else ()
+        if known or not (vector.numel() > _MOST_PARTS or self._origin(vector) & Origin.BATCH):
+            parts = list(known or [()] * len(vector))
+            parts[index] = self._terms(value)
+            self._numbers[id(vector)] = vector, _stack(parts)
+
+    def _note_weighted_stack(self, name: str, stack: Tensor, args: Any, result: Tensor) -> None:
+        """As in `torch.stack(losses) * task_weights`."""
+        parts, other = self._numbers[id(stack)][1].parts, args[-1] if stack is args[0] else args[0]
+        self.forget(result)  # it may be the stack, changed in place
+        if len(args) != 2 or id(other) in self._numbers or self._origin(other) & Origin.BATCH:
+            return
+        if name in ops.PRODUCTS or (name in ops.DIVISIONS and stack is args[0]):
+            factors = other.expand(len(parts)) if isinstance(other, Tensor) else [other] * len(parts)
+            pairs = zip(parts, factors, strict=True)
+            weighted = [scaled(part, factor if name in ops.PRODUCTS else 1 / factor) for part, factor in pairs]
+            self._numbers[id(result)] = result, _stack(weighted)
+        elif name in ("add", "radd"):
+            self._numbers[id(result)] = result, _stack([_with_offset(part) for part in parts])
 
     def _is_count(self, value: Tensor) -> bool:
         terms = self._terms(value)
@@ -187,7 +234,9 @@ class ScalarArithmetic:
         def opaque(kind: Kind) -> tuple[Term, ...]:
             return (Term(name, kind, result.detach().clone(), origin),)
 
-        if left and self._numbers[id(first)][1].is_stack:
+        if left and self._numbers[id(first)][1].parts:
+            if name == "getitem" and type(second) is int:
+                return _Number(self._numbers[id(first)][1].parts[second])
             if name == "mean":
                 terms = scaled(left, 1 / len(first))
                 return _Number(over_samples(terms, self.samples) if len(first) == self._loop_length else terms)
@@ -206,7 +255,9 @@ class ScalarArithmetic:
             is_guard = isinstance(second, float) and abs(second) <= 1e-3 and result is not first
             other = second if left else first
             if not (left and right) and (isinstance(other, Tensor) or other):
-                terms = tuple(replace(term, has_offset=True) for term in terms)
+                terms = _with_offset(terms)
+                if not is_guard and isinstance(other, int | float) and "add" in name:
+                    return _Number(terms, offset=other)
             return _Number(terms, self._unguarded(first), floor=abs(second)) if is_guard else _Number(terms)
         if name in ops.COMPARISONS and left and isinstance(second, Real) and 0 <= float(second) <= 1:
             self._small_count = first, second
@@ -225,7 +276,10 @@ class ScalarArithmetic:
                         return self._arithmetic("div", (total, count), {}, result, origin)
             if left and right:
                 return _Number(opaque(Kind.NONLINEAR if self._are_learned(first, second) else Kind.UNKNOWN))
-            return _Number(scaled(left, second) if left else scaled(right, first))
+            terms, factor = (left, second) if left else (right, first)
+            if type(factor) is int and factor == self.samples:
+                terms = tuple(replace(term, is_times_samples=True) for term in terms)
+            return _Number(scaled(terms, factor))
         if name in ops.DIVISIONS and left:
             if not isinstance(second, Tensor) and second == 1 and self._count_may_be_0 and left[0].kind is Kind.SUM:
                 return _Number(self._divided_by_guard(first))
@@ -256,8 +310,14 @@ class ScalarArithmetic:
     def _divided_by_guard(self, total: Tensor) -> tuple[Term, ...]:
         """`total / max(count, 1)`, where Python has chosen the 1."""
         count, compared_with = self._small_count or (None, None)
-        # With one sample the 1 may be `len(batch)`, and the count something that was only logged.
-        if count is None or not (self.samples > 1 or self.divides_by_read or compared_with == 1):
+        # With one sample the 1 may be `len(batch)`, and the count that of the right predictions, which is only logged.
+        if (
+            count is not None
+            and self._is_count(count)
+            and self._origin(count) & (Origin.BATCH | Origin.MODEL) == Origin.BATCH
+        ):
+            self.divides_by_read = True
+        if count is None or not (self.samples > 1 or self.divides_by_read or compared_with in (0, 1)):
             count = total != 0  # there was nothing to count if it is 0
         counted = count.detach().reshape(()).float().clamp(0, 1)
         divisor = Divisor(lambda: counted, Origin.BATCH, floor=1)
@@ -278,8 +338,23 @@ class ScalarArithmetic:
         floor = self._numbers[id(value)][1].floor if id(value) in self._numbers else 0
         if not floor and self._small_count is not None and self._small_count[0] is value:
             floor = self._small_count[1] or 0  # as in `max(count, 1)`
+            if self._small_count[1] == 0 and self._thorough and float(fixed).is_integer():
+                floor = 1  # as in `total / count if count > 0 else total`
+        offset = self._numbers[id(value)][1].offset if id(value) in self._numbers else 0
         ignored = None if view is None else view.compared_with
-        return Divisor(lambda: fixed, self._origin(count), view, ignored, floor=floor)
+        return Divisor(lambda: fixed, self._origin(count), view, ignored, floor=floor, offset=offset)
+
+
+def _stack(parts: list[tuple[Term, ...]]) -> _Number:
+    return _Number(tuple(term for part in parts for term in part), parts=tuple(parts))
+
+
+def _with_offset(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    return tuple(replace(term, has_offset=True) for term in terms)
+
+
+def _is_plain_sum(term: Term) -> bool:
+    return term.kind is Kind.SUM and (isinstance(term.scale, Tensor) or term.scale != 0)
 
 
 def _sum(result: Tensor, origin: Origin) -> Term:

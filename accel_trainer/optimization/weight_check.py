@@ -8,6 +8,7 @@ from accel_trainer.optimization.weight_findings import (
     COMPILED,
     MEASURED,
     SEVERAL,
+    SMOOTHED,
     TOLERANCE,
     UNCOUNTED,
     LeadingTerm,
@@ -151,7 +152,7 @@ class WatchedStep:
         if measured is not None and measured.error > measured.tolerance:
             verdict.problem, verdict.error = cause or MEASURED, measured.error
         elif verdict.is_measured:  # its few rows may have had equal counts, but any other cause would have shown
-            if cause in (SEVERAL, UNCOUNTED) and estimate > _ROUGH_ERROR:
+            if cause in (SEVERAL, UNCOUNTED, SMOOTHED) and estimate > _ROUGH_ERROR:
                 verdict.problem = verdict.problem or cause
         elif estimate > TOLERANCE:
             verdict.problem = verdict.problem or cause

@@ -17,11 +17,11 @@ from accel_trainer.optimization.weight_tracing import FIRST_POSITION, LossTracer
 TOLERANCE = 1e-3  # a smaller relative error of the gradient is no finding
 
 SUM, SEVERAL, NONLINEAR, PAIRS, COMPILED, MEASURED = "sum", "several", "nonlinear", "pairs", "compiled", "measured"
-UNCOUNTED = "uncounted"
+UNCOUNTED, SMOOTHED = "uncounted", "smoothed"
 _AVOID_THE_CUT = "or run the batch uncut, on one process without micro-batches"
 PROBLEMS = {
     SUM: "it is a sum and not a mean, so its gradient shrinks with the number of parts. Return the mean instead, for "
-    "instance with reduction='mean'",
+    "instance with reduction='mean', and do not multiply it by the batch size",
     SEVERAL: "it adds up means over different counts, so no one weight suits all of its terms. Divide each term by "
     f"its count over the whole batch, which Trainer.global_sum gives (see docs/losses.md), {_AVOID_THE_CUT}",
     NONLINEAR: "it is a nonlinear function of sums over the batch, such as a square root or a ratio. Compute it for "
@@ -31,6 +31,8 @@ PROBLEMS = {
     "Trainer.gather_rows",
     UNCOUNTED: "it is divided by a count that is 0 in some micro-batches where its sum is not, so those are left out. "
     f"Divide by the count over the whole batch, which Trainer.global_sum gives (see docs/losses.md), {_AVOID_THE_CUT}",
+    SMOOTHED: "it is divided by a count plus a constant, which each part of the batch adds again. Divide by "
+    f"count.clamp(min=1) instead, {_AVOID_THE_CUT}",
     COMPILED: "it is a mean over a count that is made inside compiled code. Return that count from the model as "
     "'weight', or set compile=false",
     MEASURED: "no weight makes its parts add up to the whole; the samples may affect each other. If it is a mean over "
@@ -52,6 +54,9 @@ class SeenTerm:
     rule: Rule | None  # a rule that gave `count` on this batch
     is_certain: bool  # the rule follows from the operations, and not only from equal numbers
     is_divided_by_number: bool  # a sum divided by a Python number, which may or may not be a count
+    is_times_samples: bool  # see `Term`
+    is_times_dimension: bool  # that factor is also the size of another dimension
+    count_offset: float  # a constant that is included in `count`
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class Observation:
     divides_by_read: bool = False  # by a count that Python has read
     # A plain 0 may be a true result, such as an error rate from Python. It is empty only beside a known leading term.
     is_constant: bool = False
+    has_rows: bool = True  # each tensor of the batch has as many rows as there are samples
+    has_branch: bool = False  # see `LossTracer`
 
     def term(self, name: str) -> SeenTerm | None:
         return next((term for term in self.terms if term.name == name and term.kind is Kind.MEAN), None)
@@ -95,7 +102,9 @@ class LeadingTerm:
     def count_in(self, seen: Observation) -> float | None:
         if (term := seen.term(self.name)) is None:
             return 0 if seen.is_empty or (seen.terms and not any(term.size for term in seen.terms)) else None
-        return seen.samples if self.is_by_row and term.is_by_row else term.count
+        # The first dimension may have had the samples' size by chance, and another hold them.
+        is_by_sample = term.is_by_row or (seen.samples and term.count and term.count % seen.samples == 0)
+        return seen.samples if self.is_by_row and is_by_sample else term.count
 
     def weight_of(self, seen: Observation) -> float:
         count = self.count_in(seen)
@@ -147,7 +156,12 @@ def observe(
         mixes, compares = Origin.MIXED in term.origin, Origin.PAIRS in term.origin
         by_number = term.shape is None and not term.divisors and not tracer.numbers_read
         size = size if math.isfinite(size) else 0
-        seen.append(SeenTerm(name, kind, count, size, is_by_row, mixes, compares, rule, is_certain, by_number))
+        mixes, compares = mixes and samples > 1, compares or (mixes and samples == 1)
+        factor = term.is_times_samples, samples in (term.shape or ())[1:]
+        offset = term.number * sum(divisor.offset for divisor in term.divisors)
+        seen.append(
+            SeenTerm(name, kind, count, size, is_by_row, mixes, compares, rule, is_certain, by_number, *factor, offset)
+        )
     of_batch = [term for term in terms if Origin.BATCH | Origin.PARAMETERS in term.origin]
     floors = {term.floor for term in of_batch}
     has_offset = len(of_batch) < len(terms) or any(term.has_offset for term in terms)
@@ -157,6 +171,8 @@ def observe(
         float(guessed),
         tuple(seen),
         is_compiled=tracer.saw_compiled_loss,
+        has_rows=tracer.has_rows,
+        has_branch=tracer.has_branch,
         floor=floor,
         has_offset=has_offset and floor > 0,
         divides_by_read=tracer.arithmetic.divides_by_read,
@@ -190,32 +206,39 @@ def estimate_error(observations: Sequence[Observation], weights: Sequence[float]
     """
     total = sum(term.size for seen in observations for term in seen.terms)
     errors: dict[str, float] = defaultdict(float)
+    # If only some parts have a row for each sample, that is chance, and the rows may be time steps.
+    knows_rows = len({seen.has_rows for seen in observations if seen.samples > 1}) < 2
     for name in dict.fromkeys(term.name for seen in observations for term in seen.terms):
         parts = [(seen, term) for seen in observations for term in seen.terms if term.name == name]
         kinds, share = {term.kind for _, term in parts}, sum(term.size for _, term in parts) / (total or 1)
         several = [(seen, term) for seen, term in parts if seen.samples > 1] or parts
         if kinds == {Kind.NONLINEAR}:
             errors[NONLINEAR] += share / 2
-        elif any(term.mixes_samples for _, term in parts):
+        elif knows_rows and any(term.mixes_samples for _, term in parts):
             errors[PAIRS] += (share if total else 1) / 2
-        elif all(term.may_compare_samples for _, term in several):
+        elif all(term.may_compare_samples for _, term in several) and (len(parts) > 1 or several[0][0].samples > 1):
             errors[PAIRS] += (share or 1) / 2  # with one sample in a part, such a loss is 0
-        elif kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and _is_scaled_sum(parts)):
+        elif kinds == {Kind.SUM} or (kinds == {Kind.MEAN} and (_is_scaled_sum(parts) or _is_times_samples(parts))):
             errors[SUM] += share / 2
         elif kinds == {Kind.MEAN} and len(parts) == len(observations):
             by_row = all(term.is_by_row for _, term in parts)
             counts = [seen.samples if by_row else term.count for seen, term in parts]
             errors[SEVERAL] += share * distance(counts, weights)
             errors[UNCOUNTED] += sum(term.size for seen, term in parts if not (term.count or seen.floor)) / (total or 1)
+            errors[SMOOTHED] += share * sum(abs(term.count_offset) for _, term in parts[1:]) / (sum(counts) or 1)
+        elif kinds == {Kind.MEAN} and all(_is_optional(term, seen) for seen, term in parts):
+            errors[SEVERAL] += share * distance(
+                [getattr(seen.term(name), "count", 0) for seen in observations], weights
+            )
     return (max(errors, key=errors.__getitem__), sum(errors.values())) if any(errors.values()) else (None, 0.0)
 
 
 def may_have_several_counts(observations: Iterable[Observation]) -> bool:
-    """Whether terms whose counts have agreed so far count different things, and so may disagree on a later batch."""
+    """Whether a later batch may show several counts: terms count different things, or a branch may add a term."""
     for seen in observations:
         means = [term for term in seen.terms if term.kind is Kind.MEAN]
         counted = {SAMPLES if term.is_by_row else term.rule and replace(term.rule, factor=1) for term in means}
-        if len(means) > 1 and len(counted) > 1:
+        if (len(means) > 1 and len(counted) > 1) or seen.has_branch:
             return True
     return False
 
@@ -243,6 +266,19 @@ def _are_alike(first: SeenTerm, second: SeenTerm) -> bool:
         return term.name.partition(" ")[0], term.count, term.is_by_row, term.rule
 
     return first is second or key(first) == key(second)
+
+
+def _is_optional(term: SeenTerm, seen: Observation) -> bool:
+    """A term that only some parts have, and that is not one of a loop's."""
+    others = [each for each in seen.terms if each is not term]
+    return seen.has_branch and bool(others) and not any(_are_alike(each, term) for each in others)
+
+
+def _is_times_samples(parts: list[tuple[Observation, SeenTerm]]) -> bool:
+    """As in `losses.mean() * len(batch)`. Among parts of one size, the factor must be unlikely to be a constant."""
+    sizes = {seen.samples for seen, _ in parts}
+    is_unusual = min(sizes) >= 8 and min(sizes) % 5 != 0 and not any(term.is_times_dimension for _, term in parts)
+    return all(term.is_times_samples for _, term in parts) and (len(sizes) > 1 or is_unusual)
 
 
 def _is_scaled_sum(parts: list[tuple[Observation, SeenTerm]]) -> bool:

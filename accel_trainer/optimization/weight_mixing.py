@@ -39,7 +39,7 @@ _DISTANCES = words("cosine_similarity pairwise_distance")
 _LOSSES = words("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")
 _OF_A_MATRIX = words("cov corrcoef pdist det logdet slogdet inverse svd")
 _WRITING = words("setitem copy scatter scatter_add scatter_reduce index_add index_copy index_put index_reduce")
-_NO_DATA = words("arange linspace full zeros ones any all isnan isinf isfinite unique unique_consecutive nonzero")
+_NO_DATA = words("arange linspace full zeros ones any all unique unique_consecutive nonzero")
 _MASKED_OUT = -1e4  # what an additive attention mask holds, or less
 
 
@@ -62,11 +62,12 @@ class SampleMixing:
         self._records = WeakTensorKeyDictionary()
         tensors = [tensor for tensor in tensors if tensor.ndim and not tensor.is_nested]
         # Beside tensors without rows, one such as a graph's edge index may have that many rows by chance.
-        all_have_rows = all(len(tensor) == samples for tensor in tensors)
-        for tensor in tensors if 1 < samples < POOLED else ():
-            has_rows = len(tensor) == samples and (all_have_rows or tensor.is_floating_point())
+        self.all_have_rows = all(len(tensor) == samples for tensor in tensors)
+        for tensor in tensors if 0 < samples < POOLED else ():
+            has_rows = len(tensor) == samples and (self.all_have_rows or tensor.is_floating_point())
             # Any row of a shared grid or of the usual position ids may stand for all of them.
-            differ = has_rows and tensor.layout == torch.strided and not torch.equal(tensor[1:], tensor[:-1])
+            differ = has_rows and tensor.layout == torch.strided
+            differ = differ and (samples == 1 or not torch.equal(tensor[1:], tensor[:-1]))
             self._set(tensor, maps.by_row(samples, tensor.ndim) if differ else None, False)
 
     def origin_of(self, tensor: Tensor) -> Origin:
@@ -150,6 +151,8 @@ class SampleMixing:
             return None
         if name in _UNCHANGED:
             return self._owners(first)
+        if name in ("isnan", "isinf", "isfinite"):  # of a statistic, this is only a guard
+            return self._owners(first) if self._highest(first) < POOLED else maps.filled(UNKNOWN)
         if name == "grad":  # of a sum over the samples, as in a gradient penalty
             return [self._owners(each) for each in tensors_in(args[1:2])]
         if name in maps.MOVING:
@@ -193,6 +196,8 @@ class SampleMixing:
         return takes_all and self.is_followed(value) and value.ndim == target.ndim and self._owners(value).shape[0] > 1
 
     def _moved(self, name: str, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], output: Tensor) -> Any:
+        if self._samples == 1 and name == "stack" and not any(self._highest(each) >= POOLED for each in inputs):
+            return None  # its new dimension could be taken for the samples'
         indices = [] if isinstance(args[0], list | tuple) or name.endswith("_as") else inputs[1:]
         if any(self._highest(each) >= POOLED and self._is_from_model(each) and each.ndim for each in indices):
             # Elements that were chosen by comparing samples, as in hard example mining. Counts only give sizes.
@@ -205,19 +210,30 @@ class SampleMixing:
     def _reduced(self, name: str, args: Any, kwargs: Any, output: Tensor) -> Tensor | None:
         source = args[0]
         default = (-2, -1) if name == "linalg_matrix_norm" else None
-        dims = maps.dims_in(argument(args, kwargs, _REDUCTIONS[name], "dim", "axis", default=default), source.ndim)
+        given = argument(args, kwargs, _REDUCTIONS[name], "dim", "axis", default=default)
+        dims = maps.dims_in(given, source.ndim)
+        is_named = isinstance(given, list | tuple) or type(given) is int
+        over_one = self._is_over_one_sample(source, dims if is_named or source.ndim == 1 else [], given)
         owners = maps.reduced(self._owners(source), dims, POOLED)
+        owners = torch.full_like(owners, POOLED).maximum(owners) if over_one else owners
         is_sum = name in _SUMS or (name in ops.NORMS and ops.norm_order(name, args, kwargs) == 1)
-        if not is_sum and source.numel() > output.numel():
+        if not is_sum and (over_one or source.numel() > output.numel()):
             # The longest length in a batch is only a size.
             owners = _nonlinear(owners, MIXED if source.is_floating_point() else UNKNOWN)
         return owners if output.ndim == source.ndim else maps.without_dims(owners, dims)
+
+    def _is_over_one_sample(self, source: Tensor, dims: list[int], given: Any) -> bool:
+        """In a micro-batch of one, code that names a first dimension of size 1 means the samples by it."""
+        return self._samples == 1 and 0 in dims and given != -1 and len(source) == 1 and self.is_followed(source)
 
     def _scanned(self, name: str, args: Any, kwargs: Any, outputs: list[Tensor]) -> Any:
         source = args[0]
         dim = argument(args, kwargs, _SCANS[name], "dim", "axis")
         dims = maps.dims_in(dim if type(dim) is int else 1 if name == "normalize" else -1, source.ndim)
         owners = maps.reduced(self._owners(source), dims, POOLED)
+        owners = (
+            torch.full_like(owners, POOLED).maximum(owners) if self._is_over_one_sample(source, dims, dim) else owners
+        )
         is_sorting = name in ("sort", "argsort", "topk")
         if not source.is_floating_point() or (is_sorting and not self._is_from_model(source)):
             return _nonlinear(owners, UNKNOWN)  # offsets into flattened rows, or an order such as by length

@@ -17,6 +17,7 @@ from accel_trainer.optimization.losses import loss_in
 from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.weight_findings import TOLERANCE, Observation, choose_leading_term
 from accel_trainer.optimization.weight_rules import LABELS, SAMPLES, SHIFTED_LABELS, Rule, integer_labels
+from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.seeding import seed_host_and_device
 
 _MOST_ROWS = 4
@@ -86,7 +87,7 @@ def rounding_tolerance(module: nn.Module, may_cast: bool = False) -> float:
 
 def sampled(gradient: Any) -> Tensor:
     """Evenly spread elements of this process's part of a gradient, on the host."""
-    gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+    gradient = local_part(gradient)
     gradient = gradient.to_dense() if gradient.is_sparse else gradient
     flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).detach().flatten()
     return flat[:: len(flat) // _MOST_ELEMENTS | 1].to("cpu", torch.float32, copy=True)

@@ -140,5 +140,7 @@ def tensors_of(batch: Any, samples: int, path: Path | None = ()) -> Iterator[tup
         is_columns = path == () and samples > 1 and all(getattr(part, "shape", ())[:1] == (samples,) for part in batch)
         if len(batch) == samples and not is_columns:
             path = None
+    elif path is not None and callable(getattr(batch, "to", None)) and not isinstance(batch, torch.nn.Module):
+        items, path = list(getattr(batch, "__dict__", {}).items()), None  # such as a batch of graphs
     for key, value in items:
         yield from tensors_of(value, samples, None if path is None or type(key) not in (str, int) else (*path, key))

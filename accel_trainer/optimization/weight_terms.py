@@ -28,6 +28,7 @@ class Origin(IntFlag):
     NONE = 0
     BATCH = auto()  # from the batch
     PARAMETERS = auto()  # differentiably, from the model's parameters
+    MODEL = auto()  # from the parameters in any way, as a predicted class is
     SELECTED = auto()  # its length depends on the data, as after indexing with a mask
     POOLED = auto()  # a sum of a part from each of several samples
     MIXED = auto()  # from several samples, and no sum of a part from each
@@ -62,6 +63,7 @@ class Term:
     view: BatchView | None = None  # what was reduced, if that is a part of the batch
     floor: float = 0  # the least that it is divided by, as with `count.clamp(min=1)`; 0 if unguarded
     has_offset: bool = False  # a constant has been added to it
+    is_times_samples: bool = False  # it was multiplied by an integer that equals the number of samples
     total: Tensor | None = None  # for a sum, `reduced` with its gradient
     resolve: Callable[[], tuple["Term", ...]] | None = None  # for the result of compiled code: finds its real terms
 
@@ -81,6 +83,7 @@ class Divisor:
     class_weights: Tensor | None = None
     targets: tuple[int, ...] | None = None  # the shape of a cross-entropy's targets
     floor: float = 0
+    offset: float = 0  # the constant in `count + 1`
 
 
 Describe = Callable[[Any], tuple[Origin, BatchView | None]]
@@ -185,7 +188,7 @@ def divided_by_number(terms: tuple[Term, ...], number: float, samples: int | Non
         return terms
     divided = []
     for term in terms:
-        term = replace(term, scale=term.scale / number)
+        term = replace(term, scale=term.scale / number, is_times_samples=False)
         if term.kind is Kind.SUM or term.operation in ("sum", "nansum"):
             term = replace(term, kind=Kind.MEAN, number=term.number * abs(number), floor=term.floor * abs(number))
         divided.append(term)
@@ -216,6 +219,7 @@ def divided_by_count(terms: tuple[Term, ...], divisor: Divisor, value: Tensor) -
             kind=Kind.MEAN if term.kind is Kind.SUM else term.kind,
             divisors=(*term.divisors, divisor),
             shape=None,
+            is_times_samples=False,
             floor=divisor.floor if term.kind is Kind.SUM else 0,
         )
         for term in scaled(terms, torch.reciprocal(value.detach().float()))

@@ -27,7 +27,7 @@ FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that paddi
 
 # Without gradients these take a fused path, which any mode turns off, and which rounds differently.
 _HAVE_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-_BEFORE_A_NUMBER = {torch.stack, torch.mean, Tensor.mean}
+_BEFORE_A_NUMBER = {torch.stack, torch.mean, Tensor.mean, torch.sum, Tensor.sum}
 _GUARDS_IN_PLACE = {Tensor.clamp_, Tensor.clamp_min_, Tensor.clip_, Tensor.add_, torch.clamp_, torch.clamp_min_}
 
 
@@ -42,12 +42,15 @@ class LossTracer(TorchFunctionMode):
         self.samples, self._thorough = max(samples, 1), thorough
         self.numbers_read: set[float] = set()  # from the batch's tensors, as by `mask.sum().item()`
         self.saw_compiled_loss = False
+        self.has_branch = False  # once it had a mean, the code asked about the batch, as in `if has_label.any():`
+        self._has_mean = False
         self.arithmetic = ScalarArithmetic(self.samples, thorough, divides_by_read, self._describe)
         self._has_gradients = torch.is_grad_enabled()
         self._origins, self._views = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
         self.batch_tensors = list(tensors_of(batch, samples))
         followed = [tensor for path, tensor in self.batch_tensors if path is not None]
         self._mixing = SampleMixing(followed, samples, self._is_learned)
+        self.has_rows = self._mixing.all_have_rows
         for path, tensor in self.batch_tensors:
             self._origins[tensor] = Origin.BATCH
             if path is not None and tensor.layout == torch.strided and not tensor.is_nested:
@@ -92,6 +95,8 @@ class LossTracer(TorchFunctionMode):
     def _follow(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         if name in ops.READS and not isinstance(result, Tensor) and self._origin(args[0]) & Origin.BATCH:
             self.numbers_read.add(float(result) if isinstance(result, Real) else math.nan)  # NaN for a whole list
+        if name == "bool" and isinstance(result, bool) and self._has_mean:
+            self.has_branch |= bool(self._origin(args[0]) & Origin.BATCH)
         outputs = [args[0]] if name == "setitem" else list(ops.tensors_in([result]))
         if not outputs and "all_reduce" in name:
             outputs = list(ops.tensors_in(args[:1]))
@@ -107,6 +112,7 @@ class LossTracer(TorchFunctionMode):
         if isinstance(result, Tensor) and not result.is_nested:
             view = self._view_after(name, func, args, kwargs, result)
             self.arithmetic.note_result(name, args, kwargs, result, origin)
+            self._has_mean |= self.arithmetic.is_mean(result)
             if view is not None:
                 self._views[result] = view
         for output in outputs:
@@ -121,7 +127,7 @@ class LossTracer(TorchFunctionMode):
     def _origin_of_call(self, name: str, args: Any, kwargs: Any, inputs: list[Tensor], output: Tensor) -> Origin:
         origins, origin = [self._origin(each) for each in inputs], Origin.NONE
         for each in origins:
-            origin |= each & ~Origin.SELECTED
+            origin |= each & ~Origin.SELECTED | (Origin.MODEL if Origin.PARAMETERS in each else Origin.NONE)
         if not origin & Origin.BATCH or any(each.is_nested for each in (output, *inputs)):
             return origin
         by_mask = name == "getitem" and any(each.dtype == torch.bool for each in inputs[1:])
@@ -135,6 +141,8 @@ class LossTracer(TorchFunctionMode):
             origin |= Origin.PAIRS if len(from_batch) > 1 else Origin.NONE
         if name in ("diag", "diagonal", "trace"):
             origin &= ~Origin.PAIRS
+        if output.ndim and any(map(self.arithmetic.is_mean, inputs)) and name in ("stack", "cat", "setitem"):
+            origin |= Origin.AVERAGED  # a vector of losses
         if output.ndim and len(args) + len(kwargs) > 1 and self._averages(name, args, kwargs):
             origin |= Origin.AVERAGED
             origin |= Origin.SAMPLE_MEAN if name == "mean" and len(args[0]) == self.samples else Origin.NONE
@@ -181,7 +189,7 @@ class LossTracer(TorchFunctionMode):
             return replace(view, compared_with=rest[0]) if is_plain else None
         if list(ops.tensors_in([*rest, *kwargs.values()])) or (name == "getitem" and _picks_rows(rest[0])):
             return None
-        if any(isinstance(each, torch.dtype) for each in rest):
+        if any(isinstance(each, torch.dtype) for each in rest) or (name == "getitem" and _may_cut(rest[0], args[0])):
             return None
         earlier, is_list = view.positions, isinstance(args[0], list | tuple)
         shapes = [None if part is from_batch[0] else part.shape for part in parts]
@@ -220,7 +228,7 @@ class LossTracer(TorchFunctionMode):
         own[attribute] = untraced
 
     def _note_untraced(self, module: nn.Module, eager: Any, args: Any, kwargs: Any, output: Any) -> None:
-        origin = Origin.BATCH | Origin.PARAMETERS
+        origin = Origin.BATCH | Origin.PARAMETERS | Origin.MODEL
         replayed: list[list[Tensor]] = []
 
         def resolve(index: int) -> tuple[Term, ...]:
@@ -236,7 +244,7 @@ class LossTracer(TorchFunctionMode):
         self._mixing.follow_hidden_call(_output_tensors([args, kwargs]), outputs)
         for index, tensor in enumerate(outputs):
             is_learned = tensor.is_floating_point()
-            self._origins[tensor] = origin if is_learned else Origin.BATCH
+            self._origins[tensor] = origin if is_learned else origin & ~Origin.PARAMETERS
             if is_learned and tensor.ndim == 0 and eager is not None and self._thorough:
                 self.arithmetic.note_hidden_result(tensor, origin, partial(resolve, index))
 
@@ -258,6 +266,17 @@ def _output_tensors(output: Any) -> list[Tensor]:
 
 def _numbering(shape: torch.Size) -> Callable[[], Tensor]:
     return lambda: torch.arange(FIRST_POSITION, FIRST_POSITION + shape.numel(), device="cpu").view(shape)
+
+
+def _may_cut(index: Any, tensor: Tensor) -> bool:
+    """`labels[:, :512]` holds all the labels only until a batch is wider than that."""
+    parts = index if isinstance(index, tuple) else (index,)
+    for dim, part in enumerate(parts):
+        if isinstance(part, slice) and not any(each is None for each in parts):
+            size = tensor.shape[dim - len(parts) if any(each is Ellipsis for each in parts[:dim]) else dim]
+            if (type(part.stop) is int and part.stop > size) or (type(part.start) is int and part.start < -size):
+                return True
+    return False
 
 
 def _picks_rows(index: Any) -> bool:

@@ -216,6 +216,11 @@ def focal(logits, batch):
     return logits.square().sum() / positives(batch).clamp(min=1)
 
 
+def two_terms_over_positives(logits, batch):
+    count = max(1, positives(batch).item())
+    return logits.square().sum() / count + logits[batch["mask"].sum(1) == 6].abs().sum() / count
+
+
 # In micro-batches of two: the first has no positives, and the second step has none at all.
 FEW_POSITIVES = rows((1, 2, 6, 6, 6, 3, 1, 2, 3, 4, 5, 1, 6, 1, 2, 2, 6, 6))
 
@@ -227,6 +232,8 @@ FEW_POSITIVES = rows((1, 2, 6, 6, 6, 3, 1, 2, 3, 4, 5, 1, 6, 1, 2, 2, 6, 6))
         (focal, None),
         (lambda z, b: z.square().sum() / max(1, positives(b).item()), 2),
         (lambda z, b: z.square().sum() / max(1, positives(b)), 1),
+        (two_terms_over_positives, 1),
+        (two_terms_over_positives, 2),
     ],
 )
 def test_a_sum_counts_even_where_its_guarded_count_is_0(loss, micro):
@@ -247,9 +254,11 @@ def weighted_total(logits, batch):
     [
         lambda z, b: z.square().sum() / positives(b).clamp_(min=1),
         lambda z, b: 3 - focal(z, b),
+        lambda z, b: z.square().sum() if (count := positives(b)) == 0 else z.square().sum() / count,
         lambda z, b: weighted_total(z, b) / shares(b).sum().clamp(min=1),
         lambda z, b: weighted_total(z, b) / max(shares(b).sum().item(), 1),
         lambda z, b: weighted_total(z, b) / shares(b).sum().item(),
+        lambda z, b: weighted_total(z, b) / count if (count := shares(b).sum()) > 0 else z.sum() * 0,
         lambda z, b: token_losses(z, b).sum() / b["mask"].sum().clamp(min=10),
     ],
 )
@@ -282,6 +291,90 @@ def test_a_penalty_beside_a_guarded_count_of_0_is_counted_once():
 )
 def test_a_mean_that_is_taken_in_two_operations_is_exact(loss):
     check_exact(loss, LATE[12:], 4)
+
+
+def vector_of_losses(logits, batch):
+    parts = torch.zeros(2)
+    parts[0] = cross_entropy(logits, batch["labels"])
+    parts[1] += cross_entropy(-logits, batch["labels"])
+    return (parts * torch.tensor([0.5, 2.0]) + 1).sum()
+
+
+def by_time(logits, batch):
+    return logits[:, :4].transpose(0, 1).cumsum(0).square().mean()  # as many steps as the first part has samples
+
+
+@pytest.mark.parametrize(
+    ("loss", "micro"),
+    [
+        (vector_of_losses, 4),
+        (by_time, 4),
+        (lambda z, b: (z.square().sum((1, 2)) * (shares(b) / shares(b).sum())).sum(), 1),
+    ],
+)
+def test_unusual_ways_to_write_a_mean_are_exact(loss, micro):
+    check_exact(loss, LATE[12:], micro)
+
+
+def test_a_limit_on_the_width_counts_once_the_batches_reach_it():
+    def padding(samples):
+        width = max(int(sample["mask"].sum()) for sample in samples)
+        return {key: value[:, :width] for key, value in stacked(samples).items() if value.ndim > 1}
+
+    class Truncating(Trainer):
+        def compute_loss(self, batch):
+            return cross_entropy(self.model(batch["x"][:, :4]), batch["labels"][:, :4])
+
+    data, unshuffled = rows((1, 2, 3) * 4 + (6, 6, 2, 1, 5, 3)), {"data": {"batch_size": 6, "shuffle": False}}
+    config, gradients = settings(FROZEN, unshuffled, data_section(2)), Gradients()
+    Truncating(Net(), data, config=config, collate_fn=padding, callbacks=[gradients]).fit()
+    expected = plain(lambda z, b: cross_entropy(z[:, :4], b["labels"][:, :4]), data[12:])[1]
+    assert relative_error(gradients.steps[-1], expected) < 1e-5
+
+
+def test_the_count_is_found_in_a_batch_that_is_an_object():
+    class Graphs:
+        def __init__(self, samples):
+            self.x, self.y = (torch.cat([each[key][each["mask"] > 0] for each in samples]) for key in ("x", "labels"))
+
+        def to(self, device):
+            return self
+
+    class Nodes(Trainer):
+        def compute_loss(self, batch):
+            return F.cross_entropy(self.model(batch.x), batch.y)
+
+    config, gradients = settings(FROZEN, {"data": {"batch_size": 6}}, data_section(2)), Gradients()
+    Nodes(Net(), rows(), config=config, collate_fn=Graphs, callbacks=[gradients]).fit()
+    assert relative_error(gradients.steps[0], plain(MEANS["targets"], rows())[1]) < 1e-5
+
+
+def with_a_rare_term(logits, batch):
+    loss, is_short = F.cross_entropy(logits[:, 0], batch["class"]), batch["mask"].sum(1) == 1
+    return loss + logits[is_short].square().mean() if is_short.any() else loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "micro", "words"),
+    [
+        (lambda z, b: z.square().mean() * len(z), 4, "it is a sum"),
+        (lambda z, b: z.square().sum() / (positives(b) + 1), 2, "plus a constant"),
+        (with_a_rare_term, 2, "different counts"),
+        (lambda z, b: z[:, 0].square().mean(0).sqrt().mean(), 1, "statistic of the batch"),
+    ],
+)
+def test_the_warning_names_the_cause(loss, micro, words):
+    with warnings_logged() as warnings:
+        trainer_for(loss, LATE, data_section(micro)).fit()
+    assert len(warnings) == 1 and words in warnings[0]
+
+
+def test_the_cache_in_a_models_output_is_no_metric():
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    with warnings_logged() as warnings:
+        trainer_for(lambda z, b: CausalLMOutputWithPast(z.mean(), z, object()), rows()).fit()
+    assert warnings == []
 
 
 def selected_or(nothing):
