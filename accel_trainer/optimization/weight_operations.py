@@ -33,7 +33,7 @@ SHAPE_ONLY = words(
 @cache
 def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
