@@ -147,7 +147,8 @@ def _fetch_checkpoint(revision: Revision, record: Record, run: Path) -> Path:
 
 
 def _fetch_root(revision: Revision, folder: Path) -> Path:
-    names = [name for name in revision.files if _ROOT_WEIGHTS.fullmatch(name) or name in CONFIG_FILES]
+    wanted = (*CONFIG_FILES, "generation_config.json")  # a model on meta takes its end-of-turn tokens from there
+    names = [name for name in revision.files if _ROOT_WEIGHTS.fullmatch(name) or name in wanted]
     if not any(name.endswith(".safetensors") for name in names):
         raise HubError(f"{revision.repo_id} has no .safetensors file at its root, and other formats are never loaded")
     problems = []

@@ -145,9 +145,10 @@ def warn_of_unused_settings(config: TrainerConfig, read: set[str], engine: Optim
                 ignored.append(f"params.{key}")
     if ignored:
         logger.warning(
-            "%s has no effect, since your configure_optimizers does not use it; read it there from "
+            "%s has no effect, since your configure_optimizers does not use it%s; read it there from "
             "self.config.optimizer, or build on super().configure_optimizers().",
-            ", ".join(f"optimizer.{name}" for name in ignored),
+            f"optimizer.{ignored[0]}",
+            f" (nor {', '.join(f'optimizer.{name}' for name in ignored[1:])})" if len(ignored) > 1 else "",
         )
     for scheduler in (scheduled.scheduler for scheduled in engine.optimizers):
         if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != config.eval.mode:

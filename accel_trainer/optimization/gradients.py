@@ -71,7 +71,10 @@ class GradientAccumulator:
         self._weighting.end_step(verdict, watched, is_cut=not is_whole_batch)
         loss_sum, weight_sum = self._layout.all_reduce_sum(torch.stack(sums).sum(0))
         if at_count_0 := verdict.weight_at_count_0(verdict.floor):  # the loss's own guard, for the whole batch
-            weight_sum = torch.where(weight_sum > 0, weight_sum, at_count_0)
+            if is_whole_batch:
+                weight_sum = torch.where(weight_sum > 0, weight_sum, at_count_0)
+            else:  # a sum of fractional weights may be above 0, and still below the guard
+                weight_sum = weight_sum.clamp(min=at_count_0)
         has_weight = weight_sum > 0
         # DDP and FSDP have divided the gradients by the number of processes.
         to_mean = torch.where(has_weight, unit * processes / weight_sum, 0)
