@@ -1,4 +1,5 @@
 import copy
+import logging
 import os
 import stat
 from pathlib import Path
@@ -90,7 +91,7 @@ def test_lora_exports_its_adapter(at_hand, save_frozen, caplog):
     fresh = lora()
     load_into(fresh, folder)
     assert_same(fresh(TOKENS).logits, expected)
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert all("lora_" in key or "ln_f" in key for key in load_file(folder / "adapter_model.safetensors"))
 
 

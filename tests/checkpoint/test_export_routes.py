@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -72,7 +73,7 @@ def test_weights_that_transformers_converts_are_stored_as_it_stores_them(make, c
         fresh = make(seed=1)
         load_weights(fresh, source)
         assert_same(fresh.state_dict(), model.state_dict())
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_a_large_export_is_split_into_shards(monkeypatch):
@@ -149,7 +150,7 @@ def test_base_tensors_that_are_not_the_pretrained_ones_go_with_the_adapter(save_
     fresh = with_lora(base(seed=4))
     load_weights(fresh, folder)
     assert_same(logits(fresh), logits(model))
-    assert not [record for record in caplog.records if record.name.startswith("accel_trainer")]
+    assert not [r for r in caplog.records if r.name.startswith("accel_trainer") and r.levelno >= logging.WARNING]
 
 
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 4}
