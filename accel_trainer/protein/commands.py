@@ -65,7 +65,7 @@ def _score_table(arguments: Namespace, options: ScoringOptions) -> None:
 
 
 def _measurement_column(table: assays.Table) -> str | None:
-    """One with a usual name and any number, else the only column that is mostly numbers."""
+    """One with a usual name and any digit, else the only column that is mostly numbers."""
     names = table.header.names
     numeric = [
         name
@@ -75,9 +75,8 @@ def _measurement_column(table: assays.Table) -> str | None:
         and not name.startswith(SCORE_COLUMN)
         and sum(map(is_number, table.column(name))) > sum(map(bool, table.column(name))) / 2
     ]
-    usual = [
-        name for name in _MEASUREMENT_COLUMNS if names.count(name) == 1 and any(map(is_number, table.column(name)))
-    ]
+    named = [name for name in _MEASUREMENT_COLUMNS if names.count(name) == 1]
+    usual = [name for name in named if any(map(str.isdigit, "".join(table.column(name))))]
     if not usual and len(numeric) > 1:
         print(f"For a correlation, choose --measured from: {', '.join(map(table.title, numeric))}")
         return None
@@ -88,7 +87,7 @@ def _print_correlation(table: assays.Table, column: str, scores: list[float]) ->
     values, problems = table.numbers(column)
     count = sum(not math.isnan(value + score) for value, score in zip(values, scores, strict=True))
     correlation = spearman(scores, values)
-    result = "undefined, as the values do not vary" if math.isnan(correlation) else f"{correlation:.3f}"
+    result = "undefined without two different values" if math.isnan(correlation) else f"{correlation:.3f}"
     print(f"Spearman with {column}: {result} ({count:,} mutants)")
     if problems:
         first = min(problems)

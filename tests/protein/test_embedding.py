@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from accel_trainer import AccelTrainerError
 from accel_trainer.cli import main
-from accel_trainer.protein import E1BatchPreparer, E1ForMaskedLM, embed, read_sequences, score_variants
-from accel_trainer.protein.encoders import overlapping_windows
+from accel_trainer.protein import E1BatchPreparer, E1ForMaskedLM, embed, embedding, read_sequences, score_variants
+from accel_trainer.protein.encoders import Encoding, overlapping_windows
 from tests.protein.samples import TINY, proteins, tiny_esm, write_fasta
 from tests.support.standin import run_on_standin
 
@@ -66,6 +66,17 @@ def test_the_command_streams_the_files_order_to_safetensors(monkeypatch, capsys)
     assert main(["embed", str(TINY), "my.fasta", "--out", "r"]) == 1 and "line 20" in capsys.readouterr().err
     assert (Path("r").read_bytes(), set(Path().iterdir())) == before
     assert main(["embed", str(TINY), "my.fasta", "--out", "my.fasta"]) == 1
+
+
+def test_the_command_shows_progress_and_holds_one_chunk_and_one_batch_at_a_time(monkeypatch, capsys):
+    chunks, batches, embed_chunk, make_batch = [], [], embedding._embed, Encoding.batch
+    monkeypatch.setattr(embedding, "_CHUNK_RESIDUES", 200)
+    monkeypatch.setattr(embedding, "_embed", lambda *given: chunks.append(len(given[2])) or embed_chunk(*given))
+    monkeypatch.setattr(Encoding, "batch", lambda self, rows: batches.append(len(rows)) or make_batch(self, rows))
+    write_fasta("my.fasta", proteins(50, 20, 20))
+    assert main(["embed", str(TINY), "my.fasta", "--batch-tokens", "96"]) == 0
+    assert chunks == [10] * 5 and batches == [4, 4, 2] * 5
+    assert "Embedding 50 proteins" in capsys.readouterr().err
 
 
 def vectors_and_scores():

@@ -231,6 +231,9 @@ def test_measurements_that_cannot_be_read_are_counted_even_if_they_are_the_major
     Path("in").write_text("mutant,DMS_score\nK2A,1.5\nK2C,0.5\nK2D,(0.2)\nK2E,(0.4)\nK2F,(0.6)\n")
     assert main(["score", str(TINY), "in", "--wild-type", WILD]) == 0
     assert "(2 mutants)\nIt leaves out 3 row(s), the first at line 4" in capsys.readouterr().out
+    Path("in").write_text("mutant,DMS_score\nK2D,(0.2)\nK2E,(0.4)\n")
+    assert main(["score", str(TINY), "in", "--wild-type", WILD]) == 0
+    assert "It leaves out 2 row(s)" in capsys.readouterr().out
 
 
 def test_the_command_refuses_conflicts_and_never_overwrites_an_input(capsys):

@@ -112,7 +112,7 @@ def fine_tune_both(prefix):
     for name, settings in ("tuned", ["model.frozen=false"]), ("frozen", ["table.target=n"]):
         fixed = "table.path=table.csv", "model.pretrained=esm", "train.max_epochs=1", "data.batch_size=20"
         sgd = "optimizer.target=torch.optim.SGD", "optimizer.params.lr=0.1", "log.trackers=[]"
-        assert main(["train", *fixed, *sgd, f"run.dir={prefix}-{name}", *settings]) == 0
+        assert main(["train", *fixed, *sgd, "table.skip_invalid=true", f"run.dir={prefix}-{name}", *settings]) == 0
 
 
 def test_two_processes_train_the_model_that_one_does():
@@ -123,8 +123,10 @@ def test_two_processes_train_the_model_that_one_does():
         "esm"
     )
     write_residue_labels()
-    write_table("sequence,target,n", [(*row.values(), n) for n, row in enumerate(read_csv("table.csv"))])
+    rows = [(*row.values(), n) for n, row in enumerate(read_csv("table.csv"))]
+    write_table("sequence,target,n", [*rows, ("M*K", "010", 0)])
     run_processes(fine_tune_both, "two")
+    assert Path("two-tuned/train.log").read_text().count("skipped 1 invalid record") == 1
     fine_tune_both("one")
     weights = {name: load_file(f"{name}/export/model.safetensors") for name in map(str, Path().glob("???-*"))}
     for name in "tuned", "frozen":

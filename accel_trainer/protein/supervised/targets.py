@@ -101,7 +101,7 @@ def _usual_spellings(labels: set[str], delimiter: str) -> dict[str, str]:
     with suppress(ValueError):
         numbers = {text: tables.parse_number(text, mark) for text in texts}
         if all(number.is_integer() for number in numbers.values()):  # a class name such as 01 stays as it is
-            return {text: str(int(number)) for text, number in numbers.items() if not text.isdecimal()}
+            return {text: str(int(number)) for text, number in numbers.items() if not re.fullmatch("[0-9]+", text)}
     return {text: " ".join(unicodedata.normalize("NFC", text).split()) for text in texts}
 
 
