@@ -22,8 +22,8 @@ from accel_trainer.checks.trials import Trial, Trials, copied
 from accel_trainer.data.loading import StepBatches
 from accel_trainer.optimization.extra_passes import turn_off_dropout
 from accel_trainer.optimization.optimizers import parameters_of
-from accel_trainer.optimization.weight_findings import PROBLEMS, TOLERANCE
-from accel_trainer.optimization.weight_probe import has_rows, rounding_tolerance, sampled, take_rows
+from accel_trainer.optimization.weighting.findings import PROBLEMS, TOLERANCE
+from accel_trainer.optimization.weighting.probe import has_rows, rounding_tolerance, sampled, take_rows
 from accel_trainer.seeding import derive_seed, seed_host_and_device
 
 GRADIENT, EVALUATION = "gradient, for another cut of the batch", "evaluation, for another cut of the batch"

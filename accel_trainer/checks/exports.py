@@ -12,7 +12,7 @@ from accel_trainer.errors import AccelTrainerError
 from accel_trainer.integrations.reloading import difference_from_pretrained
 from accel_trainer.loop.overrides import is_overridden
 from accel_trainer.optimization.losses import Mean, as_mapping, call_model
-from accel_trainer.optimization.weight_rules import tensors_of
+from accel_trainer.optimization.weighting.rules import tensors_of
 from accel_trainer.runs.weights import load_weights
 from accel_trainer.seeding import seed_host_and_device
 

@@ -9,7 +9,7 @@ import torch
 
 from accel_trainer import distributed
 from accel_trainer.data.transfer import map_leaves
-from accel_trainer.optimization.weight_probe import sampled
+from accel_trainer.optimization.weighting.probe import sampled
 from accel_trainer.parallel.dtensors import local_part
 
 

@@ -18,7 +18,7 @@ from accel_trainer.loop.oom import halve_micro_batch, make_loader
 from accel_trainer.loop.outputs import PerSampleOutputs
 from accel_trainer.means import Means
 from accel_trainer.optimization.losses import Mean, describe
-from accel_trainer.optimization.weighting import LossWeighting, Weighted
+from accel_trainer.optimization.weighting.loss_weighting import LossWeighting, Weighted
 from accel_trainer.packing import without_redirects
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.seeding import seed_host_and_device

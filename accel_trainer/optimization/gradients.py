@@ -20,8 +20,8 @@ from accel_trainer.optimization.losses import (
     weighted_scalars,
 )
 from accel_trainer.optimization.model import Model
-from accel_trainer.optimization.weight_check import Verdict, WatchedStep
-from accel_trainer.optimization.weighting import LossWeighting
+from accel_trainer.optimization.weighting.check import Verdict, WatchedStep
+from accel_trainer.optimization.weighting.loss_weighting import LossWeighting
 from accel_trainer.parallel.layout import Layout
 
 LossFunction = Callable[[Any], Any]

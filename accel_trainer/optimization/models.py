@@ -14,7 +14,7 @@ from accel_trainer.optimization.groups import matching
 from accel_trainer.optimization.model import Model, ModelView
 from accel_trainer.optimization.modes import TrainingModes
 from accel_trainer.optimization.schedule_free import ScheduleFreeWeights
-from accel_trainer.optimization.weighting import LossWeighting
+from accel_trainer.optimization.weighting.loss_weighting import LossWeighting
 from accel_trainer.packing import can_pack
 from accel_trainer.parallel.layout import Layout
 from accel_trainer.parallel.prepare import prepare_models

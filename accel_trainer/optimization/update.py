@@ -13,7 +13,7 @@ from accel_trainer.optimization.gradients import GradientAccumulator, LossFuncti
 from accel_trainer.optimization.model import Model
 from accel_trainer.optimization.scheduled import ScheduledOptimizer
 from accel_trainer.optimization.spikes import SpikeDetector
-from accel_trainer.optimization.weighting import LossWeighting, Weighted
+from accel_trainer.optimization.weighting.loss_weighting import LossWeighting, Weighted
 from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.parallel.optimizers import sharded_norm
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from accel_trainer.optimization import weight_owners
-from accel_trainer.optimization.weight_terms import Origin
-from accel_trainer.optimization.weight_tracing import LossTracer
+from accel_trainer.optimization.weighting import owners
+from accel_trainer.optimization.weighting.terms import Origin
+from accel_trainer.optimization.weighting.tracing import LossTracer
 from tests.checks.jobs import Net, rows, stacked, trainer_for, warnings_logged
 
 
@@ -226,14 +226,14 @@ def test_an_owner_map_moves_as_the_elements_do():
 
         def __torch_function__(self, func, types, args=(), kwargs=None):
             result, name = func(*args, **(kwargs or {})), func.__name__.strip("_")
-            if name in weight_owners.MOVING:
-                found = weight_owners.moved(name, func, args, kwargs or {}, result, weight_owners.compact)
+            if name in owners.MOVING:
+                found = owners.moved(name, func, args, kwargs or {}, result, owners.compact)
                 assert torch.equal(found.expand_as(result), result), name
             return result
 
     generator = random.Random(0)
     for _ in range(100):
-        x = weight_owners.by_row(3, 3).expand(3, 2, 4).contiguous()
+        x = owners.by_row(3, 3).expand(3, 2, 4).contiguous()
         with Comparing():
             for move in generator.choices(moves, k=4):
                 x = move(x, generator.randrange(x.ndim))

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_trainer.optimization import weight_operations as ops
-from accel_trainer.optimization.weight_terms import (
+from accel_trainer.optimization.weighting import operations as ops
+from accel_trainer.optimization.weighting.terms import (
     INNER_PRODUCTS,
     REDUCTIONS,
     Describe,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from accel_trainer.optimization.weight_findings import (
+from accel_trainer.optimization.weighting.findings import (
     COMPILED,
     MEASURED,
     SEVERAL,
@@ -18,8 +18,8 @@ from accel_trainer.optimization.weight_findings import (
     estimate_error,
     may_have_several_counts,
 )
-from accel_trainer.optimization.weight_probe import Measurement
-from accel_trainer.optimization.weight_rules import Rule
+from accel_trainer.optimization.weighting.probe import Measurement
+from accel_trainer.optimization.weighting.rules import Rule
 
 _USUAL_STEPS, _MOST_STEPS = 2, 16
 # An estimate from the terms' values is rough. Below this, a measured gradient that agrees overrules it.

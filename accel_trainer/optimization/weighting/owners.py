@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_trainer.optimization.weight_operations import argument, words
+from accel_trainer.optimization.weighting.operations import argument, words
 
 UNKNOWN = 0  # from no sample, or from one that was not followed
 POOLED = 2**15 - 2  # a sum of parts, each of which comes from one sample

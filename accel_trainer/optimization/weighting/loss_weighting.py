@@ -1,8 +1,4 @@
-"""What a micro-batch's mean loss was taken over, which is its weight in the step's gradient and in evaluation.
-
-The start-up check finds that out: `weight_tracing` watches the first calls of a loss function, `weight_findings` reads
-the result, `weight_probe` compares gradients where the loss is the model's own, and `weight_check` gives the verdict.
-"""
+"""What a micro-batch's mean loss was taken over, which is its weight in the step's gradient and in evaluation."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -19,12 +15,12 @@ from accel_trainer.means import Scalar
 from accel_trainer.optimization.losses import Weighted as Weighted
 from accel_trainer.optimization.losses import added_to_total, as_mapping, checked_weight, weighted_scalars
 from accel_trainer.optimization.model import Model, ModelView
-from accel_trainer.optimization.weight_check import Verdict, WatchedStep
-from accel_trainer.optimization.weight_findings import PROBLEMS, Observation, observe
-from accel_trainer.optimization.weight_probe import measure
-from accel_trainer.optimization.weight_rules import Rule, first_guess, integer_labels
-from accel_trainer.optimization.weight_terms import Term, guarded_part
-from accel_trainer.optimization.weight_tracing import LossTracer, modules_to_step_aside_for
+from accel_trainer.optimization.weighting.check import Verdict, WatchedStep
+from accel_trainer.optimization.weighting.findings import PROBLEMS, Observation, observe
+from accel_trainer.optimization.weighting.probe import measure
+from accel_trainer.optimization.weighting.rules import Rule, first_guess, integer_labels
+from accel_trainer.optimization.weighting.terms import Term, guarded_part
+from accel_trainer.optimization.weighting.tracing import LossTracer, modules_to_step_aside_for
 from accel_trainer.parallel.layout import Layout
 
 logger = main_logger(__name__)
@@ -209,7 +205,7 @@ class LossWeighting:
         try:
             terms = tracer.arithmetic.terms_of(output.get("loss"))
             return output, observe(tracer, output.get("loss"), terms, samples, guess, guessed, is_packed), terms
-        except (RuntimeError, TypeError, ValueError):  # such as tensors from inside vmap, which cannot be read
+        except Exception:  # such as tensors from inside vmap, which cannot be read
             return output, Observation(samples, float(guessed)), ()
         finally:
             tracer.arithmetic.release()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from accel_trainer.means import Scalar
-from accel_trainer.optimization.weight_rules import IGNORED_LABEL, Path, count_targets
+from accel_trainer.optimization.weighting.rules import IGNORED_LABEL, Path, count_targets
 
 
 class Kind(Enum):

@@ -1,6 +1,6 @@
 """Noticing when a loss is no sum of terms that each come from one sample.
 
-Each tensor that is computed from the batch gets an owner map (see `weight_owners`). Adding up several samples gives a
+Each tensor that is computed from the batch gets an owner map (see `owners`). Adding up several samples gives a
 POOLED element, which is harmless as long as it is only scaled and added. Any other function of several samples, or of a
 POOLED element, is MIXED. Where an owner is unsure it becomes UNKNOWN, which never leads to a warning. So BatchNorm and
 every other layer that is not named here is taken to keep its rows apart.
@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from accel_trainer.optimization import weight_operations as ops
-from accel_trainer.optimization import weight_owners as maps
-from accel_trainer.optimization.weight_operations import argument, tensors_in, version_of, words
-from accel_trainer.optimization.weight_owners import MIXED, POOLED, UNKNOWN
-from accel_trainer.optimization.weight_terms import Origin
+from accel_trainer.optimization.weighting import operations as ops
+from accel_trainer.optimization.weighting import owners as maps
+from accel_trainer.optimization.weighting.operations import argument, tensors_in, version_of, words
+from accel_trainer.optimization.weighting.owners import MIXED, POOLED, UNKNOWN
+from accel_trainer.optimization.weighting.terms import Origin
 
 _UNCHANGED = ops.CASTS | words("data neg negative nan_to_num dropout expand expand_as broadcast_to requires_grad")
 _CHOOSING = words("where masked_fill")

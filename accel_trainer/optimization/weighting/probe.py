@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from accel_trainer.optimization.extra_passes import leaving_no_trace, turn_off_dropout
 from accel_trainer.optimization.losses import loss_in
 from accel_trainer.optimization.model import Model
-from accel_trainer.optimization.weight_findings import TOLERANCE, Observation, choose_leading_term
-from accel_trainer.optimization.weight_rules import LABELS, SAMPLES, SHIFTED_LABELS, Rule, integer_labels
+from accel_trainer.optimization.weighting.findings import TOLERANCE, Observation, choose_leading_term
+from accel_trainer.optimization.weighting.rules import LABELS, SAMPLES, SHIFTED_LABELS, Rule, integer_labels
 from accel_trainer.parallel.dtensors import local_part
 from accel_trainer.seeding import seed_host_and_device
 

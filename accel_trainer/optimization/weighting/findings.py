@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from accel_trainer.means import Scalar
-from accel_trainer.optimization.weight_rules import IGNORED_LABEL, SAMPLES, Rule
-from accel_trainer.optimization.weight_terms import BatchView, Kind, Origin, Term
-from accel_trainer.optimization.weight_tracing import FIRST_POSITION, LossTracer
+from accel_trainer.optimization.weighting.rules import IGNORED_LABEL, SAMPLES, Rule
+from accel_trainer.optimization.weighting.terms import BatchView, Kind, Origin, Term
+from accel_trainer.optimization.weighting.tracing import FIRST_POSITION, LossTracer
 
 TOLERANCE = 1e-3  # a smaller relative error of the gradient is no finding
 

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from accel_trainer.optimization import weight_operations as ops
 from accel_trainer.optimization.extra_passes import leaving_no_trace
-from accel_trainer.optimization.weight_arithmetic import ScalarArithmetic
-from accel_trainer.optimization.weight_mixing import SampleMixing
-from accel_trainer.optimization.weight_rules import IGNORED_LABEL, tensors_of
-from accel_trainer.optimization.weight_terms import BatchView, Origin, Term
+from accel_trainer.optimization.weighting import operations as ops
+from accel_trainer.optimization.weighting.arithmetic import ScalarArithmetic
+from accel_trainer.optimization.weighting.mixing import SampleMixing
+from accel_trainer.optimization.weighting.rules import IGNORED_LABEL, tensors_of
+from accel_trainer.optimization.weighting.terms import BatchView, Origin, Term
 
 FIRST_POSITION = 2**40  # a view's entries are numbered from here, so that padding is not taken for one of them
 
@@ -79,7 +79,7 @@ class LossTracer(TorchFunctionMode):
                 self._follow(ops.name_of(func), func, before, kwargs, result)
             elif isinstance(result, Tensor) and (result.numel() == 1 or func in _BEFORE_A_NUMBER):
                 arithmetic.note_result(ops.name_of(func), before, kwargs, result, Origin.NONE)
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+        except Exception:
             arithmetic.forget(result)  # an unusual tensor or call must not stop a job; it stays unknown
         return result
 
