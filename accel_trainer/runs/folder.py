@@ -102,7 +102,10 @@ class Run:
                 lookup(unknown, key[:-1])[key[-1]] = NOT_STORED
         # Later calls compare with this launch's own file.
         if not self._recorded:
-            _report_overrides(flatten(known), flatten(settings), self._start.downloaded, is_trusted)
+            before = flatten(known)
+            if config.checkpoint.mirror is None and before.get("checkpoint.mirror") == config.run.resume:
+                before["checkpoint.mirror"] = None  # a new run is not expected to write to the mirror that it came from
+            _report_overrides(before, flatten(settings), self._start.downloaded, is_trusted)
             _report_secrets_at_default(flatten(known), flatten(settings), config)
         else:
             _report_edits(flatten(known), flatten(settings))
@@ -274,9 +277,7 @@ def _report_overrides(stored: dict[str, Any], current: dict[str, Any], downloade
         before, after = (json.dumps(side.get(key), ensure_ascii=False) for side in (stored, current))
         if before == after or key.startswith(("run.", "hub.") if downloaded else "run."):
             continue
-        if downloaded and key == "checkpoint.mirror" and current.get(key) is None:
-            logger.info("This is a new run, so it does not write to the resumed run's checkpoint.mirror.")
-        elif stored.get(key) == NOT_STORED:
+        if stored.get(key) == NOT_STORED:
             logger.warning("%s was not stored with the run, and is now %s; give it again if it is needed", key, after)
         elif not is_trusted and is_machine_setting(key) and key in stored:
             logger.warning(
