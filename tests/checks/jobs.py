@@ -74,6 +74,10 @@ MEANS = {
     "one class a sample": lambda z, b: F.cross_entropy(z[:, 0], b["class"]),
     "mean of sample means": lambda z, b: (token_losses(z, b).sum(1) / b["mask"].sum(1)).mean(),
     "loop over samples": looped,
+    "loop over samples of their own lengths": lambda z, b: (
+        sum(F.cross_entropy(z[i, :n], b["labels"][i, :n]) for i, n in enumerate(b["mask"].sum(1).tolist())) / len(z)
+    ),
+    "after vmap": lambda z, b: F.cross_entropy(torch.vmap(torch.tanh)(z).mT, b["void"], ignore_index=255),
     "masked sum": lambda z, b: (token_losses(z, b) * b["mask"]).sum() / b["mask"].sum().clamp(min=1),
     "count as a number": lambda z, b: token_losses(z, b).sum() / b["mask"].sum().item(),
     "sum over batch size": lambda z, b: 0.5 * z.square().sum() / len(z),

@@ -54,6 +54,11 @@ def test_a_mean_over_one_count_is_exact_even_if_the_first_batches_hide_the_count
     check_exact(MEANS[name], LATE[18:] + LATE[:6], 4, in_model=True)
 
 
+@pytest.mark.parametrize("micro", [2, 3])
+def test_a_sample_as_long_as_the_micro_batch_is_large_is_not_taken_for_the_batch(micro):
+    check_exact(MEANS["loop over samples of their own lengths"], rows((micro, micro, micro, 6, 1, 5) * 3), micro)
+
+
 @pytest.mark.parametrize("words", OTHERS)
 @pytest.mark.parametrize("in_model", [False, True])
 def test_a_loss_that_cannot_be_cut_gets_one_warning_and_only_when_it_is_cut(words, in_model):

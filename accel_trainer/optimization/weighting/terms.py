@@ -120,6 +120,8 @@ def reduction_term(name: str, args: Any, kwargs: Any, reduced: Tensor, origin: O
     values = args[0]
     own_origin, view = describe(values)
     origin = origin & ~Origin.SELECTED | own_origin & Origin.SELECTED
+    if not own_origin and Origin.BATCH in origin:  # predictions from code that is not traced, such as TorchScript
+        origin |= Origin.PARAMETERS | Origin.MODEL
     term = Term(name, Kind.UNKNOWN, reduced, origin)
     reduction = kwargs.get("reduction", "mean")
     if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
@@ -198,8 +200,9 @@ def divided_by_number(terms: tuple[Term, ...], number: float, samples: int | Non
 def over_samples(terms: tuple[Term, ...], samples: int) -> tuple[Term, ...]:
     """The terms have been divided by the number of samples. If each is one sample's mean, the samples count alike."""
     means = [term for term in terms if term.kind is Kind.MEAN and (term.shape is not None or term.divisors)]
+    # Not by the targets' shape, since a sample may be as long as the micro-batch is large.
     covers_batch = any(
-        divisor.view is not None or (samples > 1 and (divisor.targets or ())[:1] == (samples,))
+        divisor.view is not None or (samples > 1 and Origin.POOLED in term.origin)
         for term in means
         for divisor in term.divisors
     )

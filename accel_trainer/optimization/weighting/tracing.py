@@ -162,7 +162,10 @@ class LossTracer(TorchFunctionMode):
     def _origin(self, value: Any) -> Origin:
         if not isinstance(value, Tensor):
             return Origin.NONE
-        return Origin.PARAMETERS if isinstance(value, nn.Parameter) else self._origins.get(value, Origin.NONE)
+        if isinstance(value, nn.Parameter):
+            return Origin.PARAMETERS
+        # One with a gradient that was not seen being made is from code that is not traced, such as `vmap`.
+        return self._origins.get(value, Origin.NONE if value.grad_fn is None else Origin.PARAMETERS | Origin.MODEL)
 
     def _is_learned(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or (not self._has_gradients and Origin.PARAMETERS in self._origin(tensor))
