@@ -23,7 +23,7 @@ def bare_name(root: nn.Module, name: str) -> str:
     for part in name.split("."):
         if part not in _WRAPPER_ATTRIBUTES and not (part == "module" and isinstance(owner, _PARALLEL)):
             kept.append(part)
-        owner = None if owner is None else owner._modules.get(part)
+        owner = owner._modules[part] if owner is not None and part in owner._modules else None
     return ".".join(kept)
 
 

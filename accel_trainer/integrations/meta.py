@@ -36,7 +36,7 @@ def copied_modules(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
     return [
         (copy, wrapper.get_submodule("original_module"))
         for wrapper in model.modules()
-        if isinstance(copies := wrapper._modules.get("modules_to_save"), nn.ModuleDict)
+        if isinstance(copies := dict(wrapper.named_children()).get("modules_to_save"), nn.ModuleDict)
         for copy in copies.values()
     ]
 

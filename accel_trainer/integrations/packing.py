@@ -156,7 +156,7 @@ class Transformer:
     def first_position(self) -> int:
         """RoBERTa and its relatives count from the padding token's id plus one."""
         for part in self.model.modules():
-            padding = getattr(part._modules.get("position_embeddings"), "padding_idx", None)
+            padding = getattr(getattr(part, "position_embeddings", None), "padding_idx", None)
             if padding is not None and getattr(part, "padding_idx", None) == padding:
                 return padding + 1
         return 0

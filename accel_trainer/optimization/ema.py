@@ -77,9 +77,10 @@ class EMA(Callback):
         self._model, self._restored = model, False
         self._parameters, self._buffers = {}, {}
         self._add_parameters()
+        modules = dict(model.named_modules())  # a scripted model has no `get_submodule`
         for name, buffer in model.named_buffers():
             path, _, attribute = name.rpartition(".")
-            owner = model.get_submodule(path)
+            owner = modules[path]
             if attribute not in owner._non_persistent_buffers_set and _can_average(buffer):
                 self._buffers[bare_name(model, name)] = owner, attribute, _widened(buffer).contiguous()
 

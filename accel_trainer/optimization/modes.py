@@ -132,7 +132,7 @@ class TrainingModes:
 
 
 def _has_running_statistics(module: nn.Module) -> bool:
-    return module._buffers.get("running_mean") is not None
+    return "running_mean" in module._buffers and module._buffers["running_mean"] is not None
 
 
 def _is_frozen(module: nn.Module) -> bool:

@@ -54,7 +54,11 @@ def comparison_mode(module: nn.Module, device: torch.device, keep_autocast: bool
     """Evaluation mode without gradients, in fp32 if the weights are. Restores modes, buffers and generators."""
     # Some layers keep numbers or tables beside their buffers, such as the length for which dynamic RoPE is scaled.
     states = [
-        (part, dict(part._buffers), {k: v for k, v in vars(part).items() if isinstance(v, int | float | Tensor)})
+        (
+            part,
+            dict(part._buffers.items()),
+            {k: v for k, v in vars(part).items() if isinstance(v, int | float | Tensor)},
+        )
         for part in module.modules()
     ]
     small = [each for each in module.buffers() if each.numel() <= _LARGEST_SAVED_BUFFER and not each.is_inference()]
@@ -70,7 +74,8 @@ def comparison_mode(module: nn.Module, device: torch.device, keep_autocast: bool
             yield
         finally:
             for part, buffers, attributes in states:
-                part._buffers.update(buffers)
+                for name, buffer in buffers.items():
+                    part._buffers[name] = buffer
                 vars(part).update(attributes)
             for buffer, version, value in values:
                 if buffer._version != version:

@@ -36,6 +36,13 @@ def checkpoint_activations(model: nn.Module, layers: list[nn.Module], offload: b
             "input that they would be recomputed from; build it with inplace=False.",
             len(in_place),
         )
+    if scripted := [layer for layer in pending if any(isinstance(m, torch.jit.ScriptModule) for m in layer.modules())]:
+        pending = [layer for layer in pending if layer not in scripted]
+        logger.warning(
+            "Activation checkpointing leaves out %d layer(s) that hold TorchScript, which may run other operations the "
+            "second time; use compile=true in place of torch.jit.",
+            len(scripted),
+        )
     if pending:
         skip_unrequested_cache(model)
     for layer in pending:
@@ -105,7 +112,9 @@ class _StateBeforeForward:
     def __init__(self, modules: list[nn.Module], slots: list[tuple[nn.Module, str]]) -> None:
         # The loss may change an attribute before the backward pass, such as the mode or PEFT's active adapter.
         self._attributes = [(module, vars(module).copy()) for module in modules]
-        self._buffers = [(m, name, b.detach().clone()) for m, name in slots if (b := m._buffers.get(name)) is not None]
+        self._buffers = [
+            (m, name, b.detach().clone()) for m, name in slots if (b := getattr(m, name, None)) is not None
+        ]
         self._generators = random.getstate(), np.random.get_state()
 
     @contextmanager

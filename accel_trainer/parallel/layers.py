@@ -1,5 +1,6 @@
 """Finding a model's layers: the modules that are sharded, checkpointed or initialized one at a time."""
 
+import inspect
 from collections.abc import Collection
 
 from torch import nn
@@ -41,7 +42,7 @@ def children_first(model: nn.Module) -> list[nn.Module]:
 
 def is_callable(module: nn.Module) -> bool:
     """False for containers such as ModuleList, whose hooks would never run."""
-    return type(module).forward is not nn.Module.forward
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward  # a scripted class raises otherwise
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -20,7 +20,8 @@ class Slot:
     attribute: str
 
     def get(self) -> Any:
-        return self._store().get(self.attribute)
+        store = self._store()
+        return store[self.attribute] if self.attribute in store else None  # noqa: SIM401 (scripted modules lack get)
 
     def set(self, tensor: torch.Tensor) -> None:
         self._store()[self.attribute] = tensor

@@ -32,7 +32,7 @@ class Strategy:
         self._persistent_buffers = [
             (part, name)
             for part in module.modules()
-            for name in part._buffers
+            for name in part._buffers.keys()  # noqa: SIM118 (a scripted module's cannot be iterated)
             if name not in part._non_persistent_buffers_set
         ]
 
@@ -59,7 +59,7 @@ class Strategy:
     def sync_buffers(self) -> None:
         """Give every process the first one's buffers, such as BatchNorm's running statistics."""
         if self.layout.data_size > 1:
-            buffers: Any = (part._buffers.get(name) for part, name in self._persistent_buffers)
+            buffers: Any = (getattr(part, name, None) for part, name in self._persistent_buffers)
             self.layout.broadcast([buffer.detach() for buffer in buffers if _may_change(buffer)])
 
     def end_step(self) -> None:
