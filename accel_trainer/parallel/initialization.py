@@ -22,7 +22,7 @@ from accel_trainer.integrations.meta import (
     initializes_through_the_library,
     library_initializers,
 )
-from accel_trainer.parallel.dtensors import local_part
+from accel_trainer.parallel.dtensors import is_sharded, local_part
 from accel_trainer.parallel.initializers import borrowed_slots, label_of, own_initializers, warn_of_lost_writes
 from accel_trainer.parallel.layers import children_first, find_layers
 from accel_trainer.parallel.meta import Slot, slots_of
@@ -227,7 +227,7 @@ def _may_be_unset(value: torch.Tensor) -> bool:
 
 def _copy_own_part(whole: torch.Tensor, target: Any) -> None:
     """FSDP2 splits a tensor as `torch.chunk` does, so the last processes may hold fewer rows, or none."""
-    if hasattr(target, "device_mesh"):
+    if is_sharded(target):
         mesh = target.device_mesh
         for placement, parts, index in zip(target.placements, mesh.shape, mesh.get_coordinate(), strict=True):
             if placement.is_shard():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accel_trainer.errors import TrainingError
+from accel_trainer.parallel.dtensors import is_sharded
 
 
 def sharded_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -19,8 +20,8 @@ def sharded_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     def norm_of(tensors: list[torch.Tensor]) -> Any:
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
 
-    parts = [gradient for gradient in gradients if not hasattr(gradient, "device_mesh")]
-    if sharded := [gradient for gradient in gradients if hasattr(gradient, "device_mesh")]:
+    parts = [gradient for gradient in gradients if not is_sharded(gradient)]
+    if sharded := [gradient for gradient in gradients if is_sharded(gradient)]:
         parts.append(norm_of(sharded).full_tensor())
     return parts[0] if sharded and len(parts) == 1 else norm_of(parts)
 
@@ -85,6 +86,6 @@ def _sharded_like(parameter: Any, value: Any) -> Any:
     """State of the parameter's shape is sharded like it. Anything smaller is the same on every process."""
     from torch.distributed.tensor import distribute_tensor
 
-    if not hasattr(parameter, "device_mesh") or not torch.is_tensor(value) or value.shape != parameter.shape:
+    if not is_sharded(parameter) or not torch.is_tensor(value) or value.shape != parameter.shape:
         return value
     return distribute_tensor(value.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None).clone()

@@ -13,6 +13,7 @@ from accel_trainer.config.schema import TrainerConfig
 from accel_trainer.distributed import main_logger
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.meta import adapter_modules, unsaved_parameters
+from accel_trainer.parallel.dtensors import is_sharded
 from accel_trainer.parallel.initialization import initialize
 from accel_trainer.parallel.initializers import count_writes
 from accel_trainer.parallel.layers import find_layers, outermost
@@ -166,7 +167,7 @@ def _listed(model_name: str, slots: list[Slot]) -> str:
 
 def _refuse_unsharded_parameters(module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
-        if parameter.requires_grad and not hasattr(parameter, "device_mesh"):
+        if parameter.requires_grad and not is_sharded(parameter):
             raise ConfigError(
                 f"FSDP2 leaves {name} whole, since it is a scalar or ignored, and fp16's loss scaler cannot handle "
                 "that beside sharded parameters; set precision=bf16, or name it in train.freeze"

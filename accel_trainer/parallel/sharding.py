@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel_trainer import distributed
 from accel_trainer.errors import ConfigError
 from accel_trainer.integrations.layers import declared_layer_classes, embeddings_and_heads
+from accel_trainer.parallel.dtensors import is_sharded
 from accel_trainer.parallel.layers import (
     children_first,
     count_parameters,
@@ -198,12 +199,12 @@ class _FirstRankCopier:
         self._layout, self._device = layout, device
         tensors = dict([*model.named_parameters(), *model.named_buffers()])
         on_first = layout.from_first_rank({name for name, tensor in tensors.items() if not tensor.is_meta})
-        self._pending = {id(t) for name, t in tensors.items() if name in on_first and not hasattr(t, "device_mesh")}
+        self._pending = {id(t) for name, t in tensors.items() if name in on_first and not is_sharded(t)}
 
     @torch.no_grad()
     def copy(self, module: nn.Module) -> None:
         for tensor in (*module.parameters(), *module.buffers()):
-            if id(tensor) not in self._pending or hasattr(tensor, "device_mesh"):
+            if id(tensor) not in self._pending or is_sharded(tensor):
                 continue
             self._pending.remove(id(tensor))
             if tensor.is_meta:
